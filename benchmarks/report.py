@@ -1,0 +1,42 @@
+"""Measuring rivals in turn, and printing Markdown tables."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+
+def medians(rounds: int, *rivals: Callable[[], float]) -> list[float]:
+    """Each rival's median. They take turns, so that a slow minute slows them all."""
+    samples: list[list[float]] = [[] for _ in rivals]
+    for round in range(rounds):
+        order = list(zip(samples, rivals, strict=True))
+        for taken, rival in reversed(order) if round % 2 else order:
+            gc.collect()
+            taken.append(rival())
+    return [statistics.median(taken) for taken in samples]
+
+
+def timed(work: Callable[[], object], times: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    return (time.perf_counter() - start) / times
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.3g} MB"
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header)):
+        print(f"| {' | '.join(row)} |")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

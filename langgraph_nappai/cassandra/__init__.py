@@ -1,0 +1,1 @@
+"""Both kinds of storage, on Apache Cassandra or Astra DB."""

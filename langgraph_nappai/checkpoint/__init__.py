@@ -1,0 +1,1 @@
+"""The rules of a checkpointer. Nothing here does I/O; storage is asked through `storage`."""

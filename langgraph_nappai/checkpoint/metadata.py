@@ -1,0 +1,70 @@
+"""What a run's config contributes to the metadata of its checkpoints and of its thread."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    EXCLUDED_METADATA_KEYS,
+    CheckpointMetadata,
+    get_checkpoint_metadata,
+)
+
+SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
+DELTA_COUNTERS = "counters_since_delta_snapshot"
+_ENGINE_KEYS = {"source", "step", "parents", DELTA_COUNTERS, *EXCLUDED_METADATA_KEYS}
+_ENGINE_PREFIXES = ("__", "ls_", "lc_")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
+
+
+class MetadataRules:
+    def __init__(self, secret_names: Iterable[str]) -> None:
+        names = secret_names.split(",") if isinstance(secret_names, str) else secret_names
+        self._secrets = {"".join(_WORD.findall(name)).lower() for name in names}
+        self._is_safe = functools.lru_cache(1024)(self._judge)
+
+    def offered(self, config: RunnableConfig) -> dict[str, Any]:
+        """The entries of a config that may be stored."""
+        configurable = config["configurable"]
+        safe = {key: configurable[key] for key in configurable if self._is_safe(key)}
+        explicit = config.get("metadata") or {}
+        return safe | {key: explicit[key] for key in explicit if key not in EXCLUDED_METADATA_KEYS}
+
+    def _judge(self, key: str) -> bool:
+        if key in EXCLUDED_METADATA_KEYS or key.startswith("__"):
+            return False
+        words = [word.lower() for word in _WORD.findall(key)]
+        return all("".join(words[start:]) not in self._secrets for start in range(len(words)))
+
+
+def gather(
+    offered: dict[str, Any], given: CheckpointMetadata
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A checkpoint's metadata, and the part of it that the caller passed."""
+    metadata = cast("dict[str, Any]", get_checkpoint_metadata({"metadata": offered}, given))
+    if not offered and _ENGINE_KEYS.issuperset(metadata):
+        return metadata, {}
+    # LangGraph leaves a UUID out of a checkpoint's metadata, but it is a usual user id.
+    ids = {key: str(value) for key, value in offered.items() if isinstance(value, UUID)}
+    return metadata, {
+        key: value
+        for key, value in (ids | metadata).items()
+        if key not in _ENGINE_KEYS and not key.startswith(_ENGINE_PREFIXES)
+    }
+
+
+def thread_matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Equality on each key, where `7` and `"7"`, or a UUID and its text, are one value."""
+    return all(
+        metadata.get(key) == value or _as_id(metadata.get(key)) == _as_id(value)
+        for key, value in wanted.items()
+    )
+
+
+def _as_id(value: object) -> object:
+    return str(value) if type(value) is int or isinstance(value, UUID) else value

@@ -1,0 +1,164 @@
+"""Turning entries back into what LangGraph expects."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    PendingWrite,
+)
+
+from langgraph_nappai.checkpoint import transcripts
+from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint.pieces import Value
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Writes, values_of
+from langgraph_nappai.checkpoint.storage import OutdatedError, ThreadLog
+from langgraph_nappai.steps import Steps, together
+
+# For each ancestor, nearest first: its writes, and the channels that replay them.
+Trail = list[tuple[Sequence[Writes], set[str]]]
+
+
+def config_of(thread_id: str, ns: str, id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": id}}
+
+
+def as_tuple(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[CheckpointTuple]:
+    record, batches = entry.record, entry.writes
+    assert record is not None
+    yield from log.fill(values_of(record, batches))
+    checkpoint = codec.unpack(record.body)
+    checkpoint["id"] = record.id
+    channels = record.channels.items()
+    checkpoint["channel_versions"] = {name: version for name, (version, _) in channels}
+    checkpoint["channel_values"] = {name: _open(codec, v) for name, (_, v) in channels if v}
+    return CheckpointTuple(
+        config_of(log.thread_id, ns, record.id),
+        checkpoint,
+        codec.unpack(record.metadata),
+        config_of(log.thread_id, ns, record.parent_id) if record.parent_id else None,
+        _pending_writes(codec, batches),
+    )
+
+
+def _open(codec: Codec, value: Value) -> Any:
+    return transcripts.pointer(value) or codec.unpack(value)
+
+
+def _pending_writes(
+    codec: Codec, batches: Sequence[Writes], channels: Collection[str] | None = None
+) -> list[PendingWrite]:
+    """Of two ordinary writes in one place the first wins; of two special ones, the last."""
+    chosen: dict[tuple[str, int], tuple[str, str, int, str, tuple[str, bytes]]] = {}
+    for batch in batches:
+        for position, (channel, data) in enumerate(codec.unpack_writes(batch.payload)):
+            index = WRITES_IDX_MAP.get(channel, position)
+            if index < 0 or (batch.task_id, index) not in chosen:
+                chosen[batch.task_id, index] = (
+                    batch.task_path,
+                    batch.task_id,
+                    index,
+                    channel,
+                    data,
+                )
+    return [
+        (task_id, channel, codec.inner.loads_typed(data))
+        for _, task_id, _, channel, data in sorted(chosen.values())
+        if channels is None or channel in channels
+    ]
+
+
+def survey(log: ThreadLog) -> Steps[dict[str, list[Entry]]]:
+    """Every entry of a thread, by namespace, newest first."""
+    found: dict[str, list[Entry]] = {}
+    due = [ROOT, *log.namespaces]
+    while due:
+        shelves = yield from together(log.scan(ns, fresh=True) for ns in due)
+        found.update(zip(due, shelves, strict=True))
+        called = {ns for entries in shelves for entry in entries for ns in entry.children}
+        due = sorted(called - found.keys())
+    return found
+
+
+def matching(
+    codec: Codec, log: ThreadLog, entries: list[Entry], before: str | None, wanted: dict[str, Any]
+) -> Steps[list[Entry]]:
+    visible = [(e, e.visible) for e in entries if before is None or e.id < before]
+    pairs = [(entry, record.metadata) for entry, record in visible if record]
+    if wanted:
+        yield from log.fill(metadata for _, metadata in pairs)
+        pairs = [pair for pair in pairs if _has(codec.unpack(pair[1]), wanted)]
+    return [entry for entry, _ in pairs]
+
+
+def _has(metadata: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    return all(metadata.get(key) == value for key, value in wanted.items())
+
+
+def search(
+    codec: Codec,
+    log: ThreadLog,
+    ns: str,
+    before: str | None,
+    wanted: dict[str, Any],
+    limit: int | None,
+) -> Steps[list[Entry]]:
+    """The newest matches in a namespace, read a page at a time until there are enough."""
+    found: list[Entry] = []
+    size = None if limit is None else limit + 1
+    while True:
+        page = yield from log.scan(ns, top=before, limit=size, fresh=True)
+        found += yield from matching(codec, log, page, before, wanted)
+        if size is None or limit is None or len(page) < size or len(found) >= limit:
+            return found[:limit]
+        before, size = page[-1].id, size * 4
+
+
+def ancestry(
+    log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
+) -> Steps[tuple[dict[str, Value], Trail]]:
+    """Each channel's nearest stored value among the ancestors, and the way there."""
+    seeds: dict[str, Value] = {}
+    trail: Trail = []
+    unseeded = set(channels)
+    page: dict[str, Entry] = {}
+    size = max(((target and target.replays) or {}).values(), default=0) + 1
+    record = target
+    while unseeded and record and record.parent_id:
+        if record.parent_id not in page:
+            page = {e.id: e for e in (yield from log.scan(ns, top=record.parent_id, limit=size))}
+            size *= 4
+        entry = page.get(record.parent_id)
+        if entry is None or entry.record is None:
+            if lost := unseeded.intersection(record.replays or ()):
+                log.forget()
+                raise OutdatedError(
+                    f"thread {log.thread_id!r} has lost checkpoint {record.parent_id}, "
+                    f"which delta channel {min(lost)!r} needs"
+                )
+            break
+        record = entry.record
+        trail.append((entry.writes, unseeded))
+        seeds |= {name: value for name in unseeded if (value := record.value(name))}
+        unseeded = unseeded - seeds.keys()
+    return seeds, trail
+
+
+def delta_history(
+    codec: Codec, log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
+) -> Steps[dict[str, DeltaChannelHistory]]:
+    seeds, trail = yield from ancestry(log, ns, target, channels)
+    payloads = [writes.payload for batches, _ in trail for writes in batches]
+    yield from log.fill([*seeds.values(), *payloads])
+    histories = {name: DeltaChannelHistory(writes=[]) for name in channels}
+    for batches, names in reversed(trail):
+        for write in _pending_writes(codec, batches, names):
+            histories[write[1]]["writes"].append(write)
+    for name, seed in seeds.items():
+        histories[name]["seed"] = _open(codec, seed)
+    return histories

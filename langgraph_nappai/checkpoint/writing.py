@@ -1,0 +1,183 @@
+"""Turning a put into a record, and refusing one that would harm the thread."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint
+
+from langgraph_nappai.checkpoint import ids, transcripts
+from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
+from langgraph_nappai.checkpoint.pieces import Value
+from langgraph_nappai.checkpoint.reading import ancestry
+from langgraph_nappai.checkpoint.records import ROOT, Record, Writes
+from langgraph_nappai.checkpoint.runs import Run, deleted
+from langgraph_nappai.checkpoint.status import has_work, trouble_in
+from langgraph_nappai.checkpoint.storage import ThreadLog
+from langgraph_nappai.errors import MissingCheckpointError
+from langgraph_nappai.steps import Steps
+
+
+class Put(NamedTuple):
+    ns: str
+    parent_id: str | None
+    checkpoint: Checkpoint
+    metadata: dict[str, Any]
+    passed: dict[str, Any]  # what the caller's config adds to the thread's metadata
+    new_versions: ChannelVersions
+    run: Run | None = None
+
+
+def missing(thread_id: str, id: str) -> MissingCheckpointError:
+    return MissingCheckpointError(
+        f"thread {thread_id!r} has no checkpoint {id}: it was pruned, has expired or never existed"
+    )
+
+
+def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Record, set[str]]]:
+    """Store a checkpoint; also return the channels that at most append to the parent's."""
+    ns, parent_id, checkpoint, metadata, passed, new_versions, run = put
+    anchor = _anchor(ns, metadata) if ns else None
+    if run is not None:
+        run.check(log)
+    elif anchor is not None:
+        yield from _refuse_if_deleted(log, *anchor)
+    parent = None
+    if parent_id:
+        entry = yield from log.recall(ns, parent_id)
+        parent = entry.visible if entry else None
+        if parent is None:
+            _check_orphan(log, put, parent_id)
+        else:
+            _check_order(checkpoint["id"], parent_id)
+            yield from log.fill(parent.values())
+
+    before = parent.channels if parent else {}
+    values = checkpoint["channel_values"]
+    channels: dict[str, tuple[Any, Value | None]] = {}
+    appended = set()
+    for name, version in checkpoint["channel_versions"].items():
+        old = before.get(name)
+        if old is not None and old[0] == version and name not in new_versions:
+            channels[name] = old
+            appended.add(name)
+        elif name not in values:
+            channels[name] = (version, None)
+        elif isinstance(given := values[name], transcripts.TYPES):
+            value = yield from transcripts.write(
+                codec, log, ns, checkpoint["id"], parent, given, name in new_versions
+            )
+            channels[name] = (version, value)
+        else:
+            previous = old and old[1]
+            if parent and parent.replays and name in parent.replays:
+                # A delta channel's snapshot shares with the snapshot before it.
+                seeds, _ = yield from ancestry(log, ns, parent, [name])
+                yield from log.fill(seeds.values())
+                previous = seeds.get(name)
+            value, only_grew = codec.pack_channel(given, previous)
+            channels[name] = (version, value)
+            if only_grew:
+                appended.add(name)
+
+    body: dict[str, Any] = dict(checkpoint)
+    del body["id"], body["channel_values"], body["channel_versions"]
+    run_id = metadata.get("run_id")
+    gathered = log.head.thread_metadata if log.head and not ns else None
+    if (passed or gathered) and not ns:
+        gathered = yield from _gather(codec, log, gathered, passed)
+    record = Record(
+        checkpoint["id"],
+        parent_id or None,
+        log.next_stamp(),
+        codec.pack(body),
+        codec.pack(metadata),
+        channels,
+        _replays(metadata, parent, channels),
+        anchor,
+        None if run_id is None else str(run_id),
+        has_work(values),
+        gathered,
+    )
+    yield from log.add_checkpoint(ns, record, parent)
+    if run is not None:
+        run.involved = True
+    return record, appended
+
+
+def store_writes(
+    codec: Codec,
+    log: ThreadLog,
+    place: tuple[str, str],
+    writes: Sequence[tuple[str, Any]],
+    task: tuple[str, str],
+    run: Run | None,
+) -> Steps[None]:
+    batch = Writes(log.next_stamp(), *task, trouble_in(writes, task[0]), codec.pack_writes(writes))
+    if run is not None:
+        run.check(log)
+    else:
+        yield from _refuse_if_deleted(log, *place)
+    yield from log.add_writes(*place, batch, run is not None)
+
+
+def _refuse_if_deleted(log: ThreadLog, ns: str, id: str) -> Steps[None]:
+    if log.deleted_up_to and id <= log.deleted_up_to and not (yield from log.recall(ns, id)):
+        raise deleted(log.thread_id)
+
+
+def _check_orphan(log: ThreadLog, put: Put, parent_id: str) -> None:
+    """A put without its parent is stored whole, unless it needed what the parent had."""
+    marker = log.deleted_up_to
+    if put.run is None and marker and (parent_id <= marker or log.head is None):
+        raise deleted(log.thread_id)
+    step, source = put.metadata.get("step"), put.metadata.get("source")
+    began_empty = step == -1 or (step, source) == (0, "update")
+    counters = put.metadata.get(DELTA_COUNTERS, ())
+    lost_deltas = put.run and any(name in put.checkpoint["channel_versions"] for name in counters)
+    if (began_empty and put.ns == ROOT) or lost_deltas:
+        raise missing(log.thread_id, parent_id)
+
+
+def _check_order(id: str, parent_id: str) -> None:
+    if id <= parent_id and ids.is_time_ordered(id) and ids.is_time_ordered(parent_id):
+        raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
+
+
+def _anchor(ns: str, metadata: dict[str, Any]) -> tuple[str, str] | None:
+    """The checkpoint that called a subgraph. One that keeps its state between calls has none."""
+    callers: dict[str, str] = metadata.get("parents") or {}
+    enclosing = [caller for caller in callers if caller == ROOT or ns.startswith(caller + "|")]
+    if ":" not in ns or not enclosing:
+        return None
+    caller = max(enclosing, key=len)
+    return caller, callers[caller]
+
+
+def _replays(
+    metadata: dict[str, Any], parent: Record | None, channels: dict[str, tuple[Any, Value | None]]
+) -> dict[str, int] | None:
+    """The delta channels whose value must be replayed from ancestors."""
+    counters = metadata.get(DELTA_COUNTERS)
+    inherited = parent.replays if parent else None
+    if not counters and not inherited:
+        return None
+    # Older LangGraph leaves the counters out of an update_state.
+    depths = {name: depth + 1 for name, depth in (inherited or {}).items()}
+    depths |= {name: supersteps for name, (_, supersteps) in (counters or {}).items()}
+    return {
+        name: depth for name, depth in depths.items() if name in channels and not channels[name][1]
+    } or None
+
+
+def _gather(
+    codec: Codec, log: ThreadLog, gathered: Value | None, passed: dict[str, Any]
+) -> Steps[Value | None]:
+    if gathered is None:
+        return codec.pack(passed)
+    yield from log.fill([gathered])
+    known = codec.unpack(gathered) if passed else {}
+    merged = known | passed
+    return gathered if merged == known else codec.pack(merged)

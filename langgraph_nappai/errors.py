@@ -1,0 +1,31 @@
+"""What the package raises, besides `ValueError` and `TypeError` for a call that is wrong."""
+
+from __future__ import annotations
+
+
+class NappaiError(Exception):
+    """The base of every error below."""
+
+
+class StorageError(NappaiError):
+    """Storage cannot be reached, refused a request, or holds something unusable."""
+
+
+class UnreadableMessageError(StorageError):
+    """A row of a transcript is not a message."""
+
+
+class MissingCheckpointError(NappaiError):
+    """A run was started from a checkpoint that is not stored, or is no longer."""
+
+
+class ThreadDeletedError(NappaiError):
+    """The thread was deleted while this run was in flight."""
+
+
+class ThreadLimitError(NappaiError):
+    """`max_threads` is reached and no thread has finished."""
+
+
+class NamedStateError(NappaiError):
+    """A save, load or clear has the status `error`."""

@@ -1,0 +1,73 @@
+"""Arguments as people and flow editors give them: numbers as text, ids as numbers or UUIDs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TypeAlias
+from uuid import UUID
+
+Id: TypeAlias = str | int | UUID
+Count: TypeAlias = int | str
+Duration: TypeAlias = float | str | timedelta
+
+
+def identifier(value: object, name: str) -> str:
+    """The text of an id. It is not trimmed or folded: LangGraph tells such ids apart."""
+    if type(value) is str:
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if value is None or isinstance(value, bool | bytes | list | tuple | set | dict):
+        raise TypeError(f"{name} must be a string, a number or a UUID, not {type(value).__name__}")
+    return str(value)
+
+
+def identifiers(values: Iterable[object], name: str) -> list[str]:
+    if isinstance(values, str | int | UUID):
+        raise TypeError(f"{name} must be a list of ids; write [{values!r}] for one")
+    return [identifier(value, f"each of {name}") for value in values]
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def number(value: object, name: str) -> float:
+    try:
+        parsed = float(str(value))
+    except ValueError:
+        parsed = math.nan
+    if not math.isfinite(parsed):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return parsed
+
+
+def count(value: object, name: str, least: int = 0) -> int:
+    parsed = number(value, name)
+    if parsed < least or not parsed.is_integer():
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(parsed)
+
+
+def optional_count(value: object, name: str, least: int = 0) -> int | None:
+    return None if is_blank(value) else count(value, name, least)
+
+
+def seconds(value: object, name: str, *, allow_zero: bool = False) -> float | None:
+    if is_blank(value):
+        return None
+    parsed = value.total_seconds() if isinstance(value, timedelta) else number(value, name)
+    if parsed < 0 or (parsed == 0 and not allow_zero):
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {value!r}")
+    return parsed
+
+
+def flag(value: object, name: str) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ValueError(f"{name} must be true or false, not {value!r}")

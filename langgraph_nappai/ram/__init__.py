@@ -1,0 +1,1 @@
+"""Both kinds of storage, in the memory of this process."""

@@ -1,0 +1,187 @@
+"""One piece of logic for both blocking and async callers.
+
+An operation is a generator, `Steps`, that yields each thing it must wait for. `run` and
+`arun` do the waiting, and hand the result or the exception back in. An operation on RAM
+never yields, so it costs its caller no trip through the event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import threading
+import time
+from collections import deque
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+)
+from concurrent.futures import Future
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class Wait(NamedTuple):
+    """Two ways to wait for one thing."""
+
+    blocking: Callable[[], Any]
+    awaiting: Callable[[], Awaitable[Any]]
+
+
+Steps: TypeAlias = Generator[Wait, Any, T]
+
+
+def run(steps: Steps[T]) -> T:
+    try:
+        wait = next(steps)
+        while True:
+            try:
+                result = wait.blocking()
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = steps.send(result)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+async def arun(steps: Steps[T]) -> T:
+    try:
+        wait = next(steps)
+        while True:
+            try:
+                result = await wait.awaiting()
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = steps.send(result)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+def twins(
+    operation: Callable[P, Steps[T]],
+) -> tuple[Callable[P, T], Callable[P, Coroutine[Any, Any, T]]]:
+    """The blocking and the async form of an operation, with its signature and docstring."""
+
+    @functools.wraps(operation)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run(operation(*args, **kwargs))
+
+    @functools.wraps(operation)
+    async def awaiting(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await arun(operation(*args, **kwargs))
+
+    # LangGraph inspects `put_writes` at the start of every run.
+    vars(blocking)["__signature__"] = vars(awaiting)["__signature__"] = inspect.signature(operation)
+    return blocking, awaiting
+
+
+def paged_twins(
+    pages: Callable[P, Iterator[Steps[list[T]]]],
+) -> tuple[Callable[P, Iterator[T]], Callable[P, AsyncIterator[T]]]:
+    """`twins` for a lazy listing, which is given as one operation for each page."""
+
+    @functools.wraps(pages)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        for page in pages(*args, **kwargs):
+            yield from run(page)
+
+    @functools.wraps(pages)
+    async def awaiting(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        for page in pages(*args, **kwargs):
+            for item in await arun(page):
+                yield item
+
+    return blocking, awaiting
+
+
+def ready(result: T) -> Steps[T]:
+    """An operation that has nothing to wait for."""
+    return result
+    yield
+
+
+def _spent() -> Steps[None]:
+    steps = ready(None)
+    run(steps)
+    return steps
+
+
+DONE = _spent()  # `ready(None)`, without the cost of making it each time
+
+
+def sleep(seconds: float) -> Steps[None]:
+    yield Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+
+
+def promise() -> Future[Any]:
+    """A future that a cancelled waiter cannot cancel under whoever will complete it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def outcome(future: Future[T], timeout: float | None = None) -> Steps[T]:
+    if not future.done():
+        yield Wait(
+            lambda: future.result(timeout),
+            lambda: asyncio.wait_for(asyncio.wrap_future(future), timeout),
+        )
+    return future.result()
+
+
+def in_thread(call: Callable[[], T]) -> Future[T]:
+    """Start a call that can only block, so that an event loop need not make it."""
+    future = promise()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="nappai-call", daemon=True).start()
+    return future
+
+
+def together(operations: Iterable[Steps[Any]], width: int = 16) -> Steps[list[Any]]:
+    """Run operations side by side, `width` at a time, and return their results in order."""
+    results: list[Any] = []
+    waiting: deque[tuple[int, Steps[Any], Wait]] = deque()
+
+    def advance(index: int, steps: Steps[Any], resume: Callable[[Any], Wait], given: Any) -> None:
+        try:
+            waiting.append((index, steps, resume(given)))
+        except StopIteration as done:
+            results[index] = done.value
+
+    def serve_oldest() -> Steps[None]:
+        index, steps, wait = waiting.popleft()
+        try:
+            result = yield wait
+        except BaseException as error:
+            advance(index, steps, steps.throw, error)
+        else:
+            advance(index, steps, steps.send, result)
+
+    try:
+        for index, steps in enumerate(operations):
+            results.append(None)
+            advance(index, steps, steps.send, None)
+            while len(waiting) >= width:
+                yield from serve_oldest()
+        while waiting:
+            yield from serve_oldest()
+    finally:
+        for _, steps, _ in waiting:
+            steps.close()
+    return results
