@@ -1,5 +1,9 @@
 """LangGraph checkpointers and chat memory, in RAM and on Apache Cassandra or Astra DB."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from langgraph_nappai.cassandra.credential import CassandraCredential
 from langgraph_nappai.checkpoint.named import OperationStatus, StateResult
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.errors import (
@@ -11,9 +15,38 @@ from langgraph_nappai.errors import (
     ThreadLimitError,
     UnreadableMessageError,
 )
+from langgraph_nappai.history.memory import ChatHistory
+from langgraph_nappai.history.window import recent_messages
+from langgraph_nappai.ram.chat import InMemoryChatMemory
 from langgraph_nappai.ram.checkpointer import InMemoryCheckpointer
 
+# Imported on first use, so that the rest works without the driver and without `langchain`.
+_LAZY = {
+    "CassandraChatMemory": "cassandra.chat",
+    "CassandraCheckpointer": "cassandra.checkpointer",
+    "RecentMessagesMiddleware": "history.middleware",
+}
+
+if TYPE_CHECKING:
+    from langgraph_nappai.cassandra.chat import CassandraChatMemory
+    from langgraph_nappai.cassandra.checkpointer import CassandraCheckpointer
+    from langgraph_nappai.history.middleware import (
+        RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
 __all__ = [
+    "CassandraChatMemory",
+    "CassandraCheckpointer",
+    "CassandraCredential",
+    "ChatHistory",
+    "InMemoryChatMemory",
     "InMemoryCheckpointer",
     "MissingCheckpointError",
     "NamedStateError",
@@ -25,4 +58,5 @@ __all__ = [
     "ThreadInfo",
     "ThreadLimitError",
     "UnreadableMessageError",
+    "recent_messages",
 ]

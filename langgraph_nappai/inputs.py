@@ -8,6 +8,8 @@ from datetime import timedelta
 from typing import TypeAlias
 from uuid import UUID
 
+LONGEST_KEY = 1024  # bytes
+
 Id: TypeAlias = str | int | UUID
 Count: TypeAlias = int | str
 Duration: TypeAlias = float | str | timedelta
@@ -71,3 +73,13 @@ def flag(value: object, name: str) -> bool:
     if word in ("false", "no", "off", "0"):
         return False
     raise ValueError(f"{name} must be true or false, not {value!r}")
+
+
+def check_key(text: str, name: str) -> None:
+    """Refuse what cannot be part of a database key, without echoing it."""
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} has a lone surrogate, which is not valid Unicode") from None
+    if size > LONGEST_KEY:
+        raise ValueError(f"{name} has {size:,} bytes, the limit is {LONGEST_KEY}")

@@ -23,7 +23,7 @@ from collections.abc import (
     Iterator,
 )
 from concurrent.futures import Future
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -185,3 +185,28 @@ def together(operations: Iterable[Steps[Any]], width: int = 16) -> Steps[list[An
         for _, steps, _ in waiting:
             steps.close()
     return results
+
+
+class Closing:
+    """`close`, `aclose` and both kinds of `with`, from one operation."""
+
+    def _close(self) -> Steps[None]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        run(self._close())
+
+    async def aclose(self) -> None:
+        await arun(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()

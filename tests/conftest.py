@@ -1,7 +1,11 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from langgraph_nappai import InMemoryCheckpointer
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
+from tests.support.server import HOW_TO_GET_ONE, Servers, any_server, can_launch
+from tests.support.tables import Tables, scratch_keyspace
 
 settings.register_profile(
     "seeded",
@@ -15,12 +19,50 @@ settings.register_profile("thorough", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def launcher():
+    """`Servers`, where nodes can be started."""
+    if not can_launch():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(HOW_TO_GET_ONE)
+    return Servers
+
+
+@pytest.fixture(scope="session")
+def cassandra(request):
+    """A real server, and a keyspace of the tests' own."""
+    if not os.environ.get("CASSANDRA_CONTACT_POINTS", "").strip():
+        request.getfixturevalue("launcher")
+    with any_server() as credential, scratch_keyspace(credential) as keyspace:
+        yield keyspace
+
+
+@pytest.fixture
+def on_cassandra(cassandra):
+    """Makes savers and memories on empty tables, and closes them afterwards."""
+    with Tables(cassandra) as tables:
+        yield tables
+
+
 @pytest.fixture(params=["ram"])
 def make_saver(request):
     """Makes empty checkpointers. A test that takes this runs on each kind of storage."""
-    return InMemoryCheckpointer
+    if request.param == "ram":
+        return InMemoryCheckpointer
+    return request.getfixturevalue("on_cassandra").saver
 
 
 @pytest.fixture
 def saver(make_saver):
     return make_saver()
+
+
+@pytest.fixture(params=["ram_chat", "cassandra_chat"])
+def make_memory(request):
+    if request.param == "ram_chat":
+        return InMemoryChatMemory
+    return request.getfixturevalue("on_cassandra").memory
+
+
+@pytest.fixture
+def memory(make_memory):
+    return make_memory()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Self
+from typing import Any
 
 from langgraph_nappai import inputs
 from langgraph_nappai.checkpoint import named
@@ -16,13 +16,13 @@ from langgraph_nappai.checkpoint.saver import Saver
 from langgraph_nappai.checkpoint.status import ThreadInfo, describe, parse_status
 from langgraph_nappai.checkpoint.storage import ThreadLog, retrying
 from langgraph_nappai.errors import NamedStateError, NappaiError
-from langgraph_nappai.steps import Steps, arun, run, together, twins
+from langgraph_nappai.steps import Closing, Steps, arun, run, together, twins
 
 logger = logging.getLogger("langgraph_nappai")
 _THREADS_AT_ONCE = 64
 
 
-class Checkpointer(Saver):
+class Checkpointer(Saver, Closing):
     def _get_thread(self, thread_id: inputs.Id) -> Steps[ThreadInfo | None]:
         """A thread's status, interrupts, errors and metadata, or None if it is unknown."""
         name = inputs.identifier(thread_id, "thread_id")
@@ -195,16 +195,3 @@ class Checkpointer(Saver):
     clear, aclear = twins(_clear)
     list_keys, alist_keys = twins(_list_keys)
     flush, aflush = twins(_flush)
-    close, aclose = twins(_close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()

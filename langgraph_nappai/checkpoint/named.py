@@ -18,8 +18,6 @@ from langgraph_nappai.errors import NamedStateError, StorageError
 if TYPE_CHECKING:
     from langgraph_nappai.checkpoint.checkpointer import Checkpointer
 
-LONGEST_KEY = 1024
-
 
 class OperationStatus(StrEnum):
     SAVED = "saved"
@@ -70,8 +68,9 @@ def clean_key(key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"key must be a string, not {type(key).__name__}")
     key = key.strip()
-    if not 0 < len(key) <= LONGEST_KEY:
-        raise ValueError(f"key must have 1 to {LONGEST_KEY} characters, not {len(key)}")
+    if not key:
+        raise ValueError("key must not be blank")
+    inputs.check_key(key, "key")
     return key
 
 

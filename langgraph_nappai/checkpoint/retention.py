@@ -98,8 +98,7 @@ def _needed(entries: list[Entry]) -> set[str]:
         parent = records.get(records[id].parent_id or "")
         if parent is not None:
             needed.add(parent.id)
-            goes_on = name in parent.channels and parent.value(name) is None
-            if goes_on and (parent.id, name) not in followed:
+            if parent.value(name) is None and (parent.id, name) not in followed:
                 followed.add((parent.id, name))
                 due.append((parent.id, name))
     return needed

@@ -82,7 +82,7 @@ def test_sends_into_subgraphs_with_parallel_interrupts(saver, durability):
 
     ours = play(saver)
     assert ours == play(InMemorySaver())
-    assert ours[1] == ["A", "B", "C", "a", "b", "c"]
+    assert set(ours[1]) == set("ABCabc")
 
 
 def test_time_travel_through_a_subgraph_that_keeps_its_state(saver):

@@ -1,0 +1,83 @@
+"""Opening a session through cassio, without setting its process-wide one. All of this blocks."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import requests
+from cassandra.cluster import Session
+from cassio.config import get_session_and_keyspace
+
+from langgraph_nappai.cassandra import cluster_args
+from langgraph_nappai.cassandra.credential import CassandraCredential
+from langgraph_nappai.errors import StorageError
+
+_DEFAULT_PORT = 9042
+_HTTP_TIMEOUT = 10
+
+
+def connect(credential: CassandraCredential, options: dict[str, Any]) -> tuple[Session, str | None]:
+    """A new session, and the keyspace that an Astra bundle names."""
+    arguments = cluster_args.for_cluster(options)
+    for name in ("secure_connect_bundle", "ca_file", "cert_file", "key_file"):
+        if (path := getattr(credential, name)) and not os.path.isfile(path):
+            raise StorageError(f"{name} names no file")
+    if credential._is_astra():
+        return _connect_to_astra(credential, arguments)
+    hosts = [
+        (host, port or arguments.get("port", _DEFAULT_PORT)) for host, port in credential._hosts()
+    ]
+    arguments.setdefault("port", hosts[0][1])  # for the nodes that the driver discovers
+    if credential.tls:
+        arguments.setdefault("ssl_context", credential._ssl_context())
+    if credential.server_name:
+        arguments.setdefault("ssl_options", {"server_hostname": credential.server_name})
+    return get_session_and_keyspace(
+        contact_points=hosts,  # type: ignore[arg-type]
+        username=credential.username,
+        password=credential._secret(),
+        cluster_kwargs=arguments,
+    )
+
+
+def _connect_to_astra(
+    credential: CassandraCredential, arguments: dict[str, Any]
+) -> tuple[Session, str | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = credential.secure_connect_bundle
+        if not bundle and not credential.init_string:
+            bundle = Path(folder, "secure-connect-bundle.zip")
+            bundle.write_bytes(_download_bundle(credential))
+        return get_session_and_keyspace(
+            secure_connect_bundle=os.fspath(bundle) if bundle else None,
+            init_string=credential.init_string,
+            token=credential._secret(),
+            cluster_kwargs=arguments,
+            cloud_kwargs={"use_default_tempdir": True},  # the bundle's folder may be read-only
+        )
+
+
+def _download_bundle(credential: CassandraCredential) -> bytes:
+    """cassio's own download has no timeout or status check, and logs the signed address."""
+    database = credential._database_id()
+    try:
+        answer = requests.post(
+            credential.bundle_url_template.format(database_id=database),
+            headers={"Authorization": f"Bearer {credential._secret()}"},
+            timeout=_HTTP_TIMEOUT,
+        )
+        answer.raise_for_status()
+        download = requests.get(answer.json()["downloadURL"], timeout=_HTTP_TIMEOUT)
+        download.raise_for_status()
+        return download.content
+    except requests.HTTPError as error:
+        status = error.response.status_code
+        cause = f"HTTP {status}; check the token and the id" if status < 500 else f"HTTP {status}"
+    except (ValueError, KeyError, TypeError):
+        cause = "the answer holds no download address; check the token and the id"
+    except requests.RequestException as error:
+        cause = type(error).__name__
+    raise StorageError(f"cannot download the bundle of Astra database {database}: {cause}")

@@ -1,0 +1,100 @@
+"""One session of a chat memory: its storage, its order in time, and the audit log."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+
+from langgraph_nappai.errors import UnreadableMessageError
+from langgraph_nappai.history import rows
+from langgraph_nappai.history.storage import Change, ChatStorage, Row
+from langgraph_nappai.steps import Steps, together
+
+logger = logging.getLogger("langgraph_nappai")
+_audit_log = logging.getLogger("langgraph_nappai.audit")
+
+
+def audit(storage: ChatStorage, action: str, session_id: str | None) -> None:
+    if _audit_log.isEnabledFor(logging.INFO):
+        role, table = storage.describe()
+        facts = {"role": role, "action": action, "table": table, "session_id": session_id}
+        _audit_log.info("role=%r action=%s table=%s session=%r", *facts.values(), extra=facts)
+
+
+class Clock(NamedTuple):
+    """What the next write must come after, whatever this machine's clock says."""
+
+    ticks: int
+    written: int
+
+
+class Session:
+    def __init__(self, storage: ChatStorage, id: str, skip_unreadable: bool) -> None:
+        self.id = id
+        self._storage = storage
+        self._skip_unreadable = skip_unreadable
+
+    def rows(self, limit: int | None = None, before: UUID | None = None) -> Steps[list[Row]]:
+        found = yield from self._storage.rows(self.id, limit, before)
+        audit(self._storage, "read", self.id)
+        return found
+
+    def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
+        return self._storage.stamps(self.id, limit, since)
+
+    def load(self) -> Steps[tuple[list[Row], list[Row], int]]:
+        """All rows, all marks, and the time that a write must exceed."""
+        found = yield from self.rows()
+        # A change to marks also rewrites the newest row, so one that this misses shows later.
+        if found:
+            marks = yield from self._storage.marks(self.id)
+            return found, marks, max(row.written for row in (*found, *marks))
+        return [], [], (yield from self._storage.cleared_at(self.id))
+
+    def clock(self) -> Steps[Clock]:
+        newest = yield from self.stamps(1, None)
+        return next((Clock(id.time, written) for id, written in newest.items()), Clock(0, 0))
+
+    def append(self, ids: list[UUID], bodies: list[str], clock: Clock) -> Steps[None]:
+        def write(at: int) -> Steps[None]:
+            return self.write(Change([Row(*row, at) for row in zip(ids, bodies, strict=True)]))
+
+        at = max(rows.now(), clock.written + 1)
+        if clock.ticks:
+            return (yield from write(at))
+        # An empty session may have been cleared by a clock ahead of ours, which buries this.
+        _, cleared = yield from together([write(at), self._storage.cleared_at(self.id)])
+        if cleared > at:
+            yield from write(cleared + 1)
+
+    def write(self, change: Change) -> Steps[None]:
+        yield from self._storage.write(self.id, change)
+        audit(self._storage, "write", self.id)
+
+    def clear(self) -> Steps[None]:
+        stamps, marks, cleared = yield from together(
+            [
+                self.stamps(None, None),
+                self._storage.marks(self.id),
+                self._storage.cleared_at(self.id),
+            ]
+        )
+        latest = max([cleared, *stamps.values(), *(mark.written for mark in marks)])
+        # The margin also buries the next writes of a graph run that began before this clear.
+        yield from self._storage.clear(self.id, max(rows.now(), latest + 100))
+        audit(self._storage, "clear", self.id)
+
+    def decode(self, found: Iterable[Row]) -> list[tuple[Row, BaseMessage]]:
+        decoded = []
+        for row in found:
+            try:
+                decoded.append((row, rows.decode(row, self.id)))
+            except UnreadableMessageError:
+                if not self._skip_unreadable:
+                    raise
+                logger.warning("skipped unreadable row %s of session %r", row.id, self.id)
+        return decoded

@@ -1,0 +1,58 @@
+"""What a chat memory asks of storage."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from langgraph_nappai.steps import DONE, Steps
+
+
+class Row(NamedTuple):
+    id: UUID  # its time orders the session
+    body: str
+    written: int  # microseconds; of two writes to one row, the greater stands
+
+
+class Change(NamedTuple):
+    added: Sequence[Row] = ()
+    edited: Sequence[Row] = ()
+    marks: Sequence[Row] = ()  # notes on how rows relate to a graph's state, stored apart
+
+
+class ChatStorage(ABC):
+    """Lists of rows come newest first."""
+
+    @abstractmethod
+    def describe(self) -> tuple[str, str]:
+        """The role and the table, for the audit log."""
+
+    @abstractmethod
+    def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]: ...
+
+    @abstractmethod
+    def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
+        """When each row from `since` on was written, without its body."""
+
+    @abstractmethod
+    def marks(self, session: str) -> Steps[list[Row]]: ...
+
+    @abstractmethod
+    def cleared_at(self, session: str) -> Steps[int]:
+        """The time that a write must exceed to outlast the latest clear, or 0."""
+
+    @abstractmethod
+    def write(self, session: str, change: Change) -> Steps[None]:
+        """Apply a change; a small one atomically. Applying it twice does no harm."""
+
+    @abstractmethod
+    def clear(self, session: str, at: int) -> Steps[None]: ...
+
+    @abstractmethod
+    def sessions(self, cursor: Any) -> Steps[tuple[list[str], Any]]:
+        """A page of ids and the cursor of the next. None is before the first and after the last."""
+
+    def close(self) -> Steps[None]:
+        return DONE

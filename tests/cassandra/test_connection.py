@@ -1,0 +1,156 @@
+"""Connecting, forking and closing, against a real server."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+
+import cassio
+import pytest
+from cassandra import ConsistencyLevel
+from cassandra.cluster import Session
+
+from langgraph_nappai import CassandraChatMemory, CassandraCredential, StorageError
+from tests.support.graphs import texts
+from tests.support.server import free_port, session_of
+from tests.support.tables import scratch_keyspace, watching
+
+
+def round_trip(memory):
+    memory("s").clear()
+    memory("s").add_user_message("hi")
+    return texts(memory("s").messages)
+
+
+def run_program(cassandra, program):
+    setup = "from langgraph_nappai import *\ncredential = CassandraCredential.from_env()\n"
+    command = [sys.executable, "-c", setup + textwrap.dedent(program)]
+    subprocess.run(command, env=os.environ | cassandra.environment(), check=True, timeout=120)
+
+
+def test_nappais_cluster_arguments_and_our_defaults(on_cassandra, monkeypatch):
+    memory = on_cassandra.memory(cluster_kwargs={"load_balancing_policy": "TokenAwarePolicy"})
+    assert round_trip(memory) == ["hi"]
+    monkeypatch.delattr(Session, "prepare")
+    with watching() as requests:
+        round_trip(memory)
+    for request in (one.future for one in requests):
+        assert request.message.consistency_level == ConsistencyLevel.LOCAL_QUORUM
+        assert request._connection._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_callers_session_stays_the_callers(cassandra, on_cassandra):
+    table = f"{on_cassandra.prefix()}_chat"
+    with session_of(cassandra.credential) as session:
+        profile = session.get_execution_profile(
+            next(iter(session.cluster.profile_manager.profiles))
+        )
+        profile.row_factory = lambda names, rows: [repr(row) for row in rows]
+        session.set_keyspace(cassandra.name)
+        with CassandraChatMemory(session, table_name=table) as memory:
+            assert round_trip(memory) == ["hi"]
+        assert session.execute(f"SELECT partition_id FROM {table}").one() == "('s',)"
+        with pytest.raises(ValueError, match="session that is open"):
+            CassandraChatMemory(session, cluster_kwargs={"port": 1})
+
+
+def test_two_tenants_never_mix_and_cassios_session_is_left_alone(
+    cassandra, on_cassandra, monkeypatch
+):
+    table = f"{on_cassandra.prefix()}_chat"
+    monkeypatch.setattr(cassio.config, "default_session", None)
+    monkeypatch.setattr(cassio.config, "default_keyspace", None)
+    own = on_cassandra.memory(table)
+    assert round_trip(own) == ["hi"]
+    with pytest.raises(ValueError, match=r"cassio\.init"):
+        CassandraChatMemory()
+    with scratch_keyspace(cassandra.credential) as other:
+        cassio.init(session=other.session, keyspace=other.name)
+        with CassandraChatMemory(table_name=table) as tenant:
+            cassio.init(session=cassandra.session, keyspace=cassandra.name)
+            tenant("s").add_user_message("theirs")
+            assert (texts(own("s").messages), texts(tenant("s").messages)) == (["hi"], ["theirs"])
+
+
+async def test_connecting_does_not_block_the_event_loop(on_cassandra, monkeypatch):
+    loop_ran, prepare = threading.Event(), Session.prepare
+
+    def prepare_once_the_loop_runs(*args):
+        assert loop_ran.wait(20)
+        return prepare(*args)
+
+    monkeypatch.setattr(Session, "prepare", prepare_once_the_loop_runs)
+    reading = asyncio.create_task(on_cassandra.memory()("s").aget_messages())
+    await asyncio.sleep(0.2)
+    loop_ran.set()
+    assert await reading == []
+
+
+def test_a_forked_child_connects_anew(cassandra, on_cassandra):
+    program = f"""
+        import os
+        history = CassandraChatMemory(credential, table_name="{on_cassandra.prefix()}_chat")("s")
+        history.add_user_message("parent")
+        if os.fork() == 0:
+            history.add_user_message("child")
+            os._exit(0)
+        os.wait()
+        assert [message.content for message in history.messages] == ["parent", "child"]
+    """
+    run_program(cassandra, program)
+
+
+def test_closing_leaves_no_thread_or_socket(cassandra, on_cassandra):
+    program = f"""
+        import gc, socket, threading, time
+        def open_sockets():
+            return [s for s in gc.get_objects() if type(s) is socket.socket and s.fileno() >= 0]
+        memory = CassandraChatMemory(credential, table_name="{on_cassandra.prefix()}_chat")
+        assert threading.active_count() == 1 and not open_sockets()
+        memory("s").add_user_message("hi")
+        assert open_sockets()
+        memory.close()
+        memory.close()
+        time.sleep(0.5)
+        assert threading.active_count() == 1, threading.enumerate()
+        assert not open_sockets()
+    """
+    run_program(cassandra, program)
+
+
+def test_a_closed_memory_says_so(on_cassandra):
+    with on_cassandra.memory() as memory:
+        pass
+    with pytest.raises(StorageError, match="closed"):
+        round_trip(memory)
+
+
+def test_an_unreachable_host_is_named():
+    memory = CassandraChatMemory(CassandraCredential(f"127.0.0.1:{free_port()}"), "ks")
+    with memory, pytest.raises(StorageError, match=r"cannot connect.*127\.0\.0\.1.*refused"):
+        round_trip(memory)
+
+
+def test_a_missing_keyspace_is_named_and_not_created(cassandra):
+    with CassandraChatMemory(cassandra.credential, "nappai_absent") as memory:
+        for _ in range(2):
+            with pytest.raises(StorageError, match="keyspace nappai_absent does not exist"):
+                round_trip(memory)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "(id int PRIMARY KEY)",
+        "(partition_id text, row_id timeuuid, body_blob text, PRIMARY KEY (partition_id, row_id))",
+    ],
+)
+def test_a_table_of_another_shape_is_refused(cassandra, on_cassandra, shape):
+    name = f"odd_{len(shape)}"
+    cassandra.session.execute(f"CREATE TABLE {cassandra.name}.{name} {shape}")
+    with pytest.raises(StorageError, match=f"{name} has another shape"):
+        round_trip(on_cassandra.memory(name))
+    assert cassandra.tables(name) == [name]
