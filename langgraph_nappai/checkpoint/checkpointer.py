@@ -45,18 +45,19 @@ class Checkpointer(Saver, Closing):
         most = inputs.optional_count(limit, "limit")
         thread_ids = yield from self._storage.thread_ids(wanted, None if filter else most)
         found: list[ThreadInfo] = []
+        stale: set[str] = set()
         done = 0
         while done < len(thread_ids) and (most is None or len(found) < most):
             size = _THREADS_AT_ONCE if filter or most is None else most - len(found)
-            threads = yield from together(map(self._get_thread, thread_ids[done : done + size]))
-            done += size
-            found += [
-                thread
-                for thread in threads
-                if thread
-                and wanted in (None, thread.status)
-                and thread_matches(thread.metadata, filter or {})
-            ]
+            names, done = thread_ids[done : done + size], done + size
+            threads = yield from together(map(self._get_thread, names))
+            for name, thread in zip(names, threads, strict=True):
+                if thread is None or wanted not in (None, thread.status):
+                    stale.add(name)
+                elif thread_matches(thread.metadata, filter or {}):
+                    found.append(thread)
+        if wanted and stale:
+            yield from self._storage.unlist(wanted, stale)
         return sorted(found, key=lambda thread: thread.updated_at, reverse=True)[:most]
 
     @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from langgraph.checkpoint.base import id as generator
 
@@ -11,6 +12,13 @@ _TIME_ORDERED = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-[89ab][0
 
 def new_id() -> str:
     return str(generator.uuid6())
+
+
+def next_version(current: Any) -> Any:
+    if not isinstance(current, str):
+        return (current or 0) + 1
+    counter = current.partition(".")[0]  # a thread that another saver began
+    return str(int(counter) + 1).zfill(len(counter))
 
 
 def is_time_ordered(id: str) -> bool:

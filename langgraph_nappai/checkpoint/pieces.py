@@ -65,6 +65,14 @@ class Value(NamedTuple):
     edge: Blob
     piece: Piece | None = None
 
+    @property
+    def size(self) -> int:
+        return blob_size(self.edge) + (self.piece.end if self.piece else 0)
+
+
+def blob_size(blob: Blob) -> int:
+    return len(blob if isinstance(blob, bytes) else blob[1])
+
 
 class Match(NamedTuple):
     """How far new bytes agree with the version before."""

@@ -53,11 +53,11 @@ def _trim(log: ThreadLog, ns: str, choose: Choice) -> Steps[list[Entry]]:
         visible = [entry for entry in entries if entry.visible]
         doomed = choose(visible)
         if doomed:
-            staying = {entry.id for entry in visible} - {entry.id for entry in doomed}
+            going = {entry.id for entry in doomed}
             heirs = [
                 entry.id
                 for entry in visible
-                if entry.id in staying and entry.record and entry.record.parent_id not in staying
+                if entry.id not in going and entry.record and entry.record.parent_id in going
             ]
             yield from log.hide(ns, doomed, heirs)
             entries = yield from log.scan(ns)

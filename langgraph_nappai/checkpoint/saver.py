@@ -73,10 +73,7 @@ class Saver(BaseCheckpointSaver[Any]):
         return self  # a copy of a graph keeps the same threads
 
     def get_next_version(self, current: Any, channel: None) -> Any:
-        if not isinstance(current, str):
-            return (current or 0) + 1
-        counter = current.partition(".")[0]  # a thread that another saver began
-        return str(int(counter) + 1).zfill(len(counter))
+        return ids.next_version(current)
 
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
@@ -247,9 +244,12 @@ class Saver(BaseCheckpointSaver[Any]):
         thread_id = inputs.identifier(thread_id, "thread_id")
         log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
         ids.stay_after(log.deleted_up_to, log.head and log.head.id)
-        self._runs.doom(thread_id)
-        erase = self._storage.erase(thread_id, ids.new_id())
-        yield from self._mirror.delete(thread_id, erase) if self._mirror else erase
+
+        def erase() -> Steps[None]:
+            self._runs.doom(thread_id)
+            return self._storage.erase(thread_id, ids.new_id())
+
+        yield from self._mirror.delete(thread_id, erase) if self._mirror else erase()
 
     def _prune(
         self, thread_ids: Sequence[inputs.Id], *, strategy: str = "keep_latest"

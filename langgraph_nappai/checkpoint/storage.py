@@ -26,7 +26,16 @@ class OutdatedError(StorageError):
 class ThreadLog(ABC):
     """One life of a thread, from its first write until it is deleted or expires."""
 
-    __slots__ = ("deleted_up_to", "head", "ledger", "mirrored", "namespaces", "stamp", "thread_id")
+    __slots__ = (
+        "deleted_up_to",
+        "gone",
+        "head",
+        "ledger",
+        "mirrored",
+        "namespaces",
+        "stamp",
+        "thread_id",
+    )
 
     def __init__(self, thread_id: str, deleted_up_to: str | None) -> None:
         self.thread_id = thread_id
@@ -36,6 +45,7 @@ class ThreadLog(ABC):
         self.mirrored: str | None = None  # the checkpoint that the transcript is in step with
         self.ledger: Any = None  # what the mirror knows of the transcript; lives as the log does
         self.stamp = 0
+        self.gone = False
 
     def next_stamp(self) -> int:
         self.stamp = stamp = max(time.time_ns() // 1000, self.stamp + 1)
@@ -81,7 +91,7 @@ class ThreadLog(ABC):
 
     @abstractmethod
     def hide(self, ns: str, entries: list[Entry], heirs: list[str]) -> Steps[None]:
-        """Hide entries. `heirs` are the checkpoints known to stay without a visible parent."""
+        """Hide entries. `heirs` are their children that the caller knows of, and keeps."""
 
     @abstractmethod
     def drop(self, ns: str, entries: list[Entry], kept: list[Entry]) -> Steps[None]:
@@ -117,6 +127,10 @@ class Storage(ABC):
     @abstractmethod
     def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
         """Threads that may have this status, newest first; at least `limit`, if so many do."""
+
+    def unlist(self, status: Status, thread_ids: Collection[str]) -> Steps[None]:
+        """These were among `thread_ids`, but do not have that status."""
+        return DONE
 
     @abstractmethod
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]: ...

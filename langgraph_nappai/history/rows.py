@@ -32,7 +32,7 @@ def as_message(item: Any, label: str) -> BaseMessage:
         raise ValueError(f"{label}, of type {type(item).__name__}, is not a message") from None
 
 
-def encode(item: Any, label: str) -> str:
+def encode(item: Any, label: str, spare: int = 0) -> str:
     """The body of a row. A refusal names the message and the part at fault, never its text."""
     message = as_message(item, label)
     refusal = f"{label} ({type(message).__name__}, id {message.id!r}) cannot be stored"
@@ -46,7 +46,7 @@ def encode(item: Any, label: str) -> str:
         body = json.dumps({"type": message.type, "data": data})
     except (TypeError, ValueError):
         raise ValueError(f"{refusal}: {culprit(message, label, _as_json)}, is not JSON") from None
-    if len(body) > LARGEST_MESSAGE:
+    if len(body) + spare > LARGEST_MESSAGE:
         raise ValueError(f"{refusal}: it has {len(body):,} bytes, the limit is {LARGEST_MESSAGE:,}")
     return body
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
@@ -30,6 +30,16 @@ class Clock(NamedTuple):
 
     ticks: int
     written: int
+
+
+class Transcript(Protocol):
+    """What the mirror behind `history=` needs of a session."""
+
+    def load(self) -> Steps[tuple[list[Row], list[Row], int]]: ...
+    def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]: ...
+    def write(self, change: Change) -> Steps[None]: ...
+    def clear(self) -> Steps[None]: ...
+    def decode(self, found: Iterable[Row]) -> list[tuple[Row, BaseMessage]]: ...
 
 
 class Session:

@@ -9,6 +9,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_nappai import inputs
 from langgraph_nappai.checkpoint.checkpointer import Checkpointer
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
+from langgraph_nappai.history.mirror import HistoryFactory, Mirror
 from langgraph_nappai.ram.checkpoints import RamStorage
 
 
@@ -30,6 +31,8 @@ class InMemoryCheckpointer(Checkpointer):
         self,
         serde: SerializerProtocol | None = None,
         *,
+        history: HistoryFactory | None = None,
+        messages_key: str = "messages",
         keep_last: inputs.Count | None = None,
         ttl: inputs.Duration | None = None,
         max_threads: inputs.Count | None = None,
@@ -38,7 +41,7 @@ class InMemoryCheckpointer(Checkpointer):
         storage = RamStorage(
             inputs.seconds(ttl, "ttl"), inputs.optional_count(max_threads, "max_threads", 1)
         )
-        mirror = None
+        mirror = None if history is None else Mirror(history, messages_key, storage)
         super().__init__(
             storage, serde=serde, mirror=mirror, keep_last=keep_last, secret_names=secret_names
         )

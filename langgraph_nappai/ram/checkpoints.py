@@ -36,7 +36,7 @@ _DELETES_REMEMBERED = 256
 
 
 class RamLog(ThreadLog):
-    __slots__ = ("_storage", "gone", "listed_at", "shelves", "status", "written_at")
+    __slots__ = ("_storage", "listed_at", "shelves", "status", "written_at")
 
     def __init__(self, storage: RamStorage, thread_id: str, deleted_up_to: str | None) -> None:
         super().__init__(thread_id, deleted_up_to)
@@ -45,7 +45,6 @@ class RamLog(ThreadLog):
         self.status: Status | None = None
         self.listed_at = 0
         self.written_at = 0.0
-        self.gone = False
 
     def exclusive(self) -> AbstractContextManager[object]:
         return self._storage.guard

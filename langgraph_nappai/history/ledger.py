@@ -1,0 +1,220 @@
+"""What this process knows of one transcript, and the writes that bring it in step with a state.
+
+A transcript only grows, and an edit rewrites a row in its place. Which rows are in the graph's
+state, and in what order, follows from the rows alone until something other than appending
+happens. Then the rows concerned get a *mark*, in a table of its own.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from langgraph_nappai.errors import StorageError
+from langgraph_nappai.history import rows
+from langgraph_nappai.history.items import CLOSURE_PREFIX, Item, digest, unique
+from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.history.storage import Change, Row
+from langgraph_nappai.steps import Steps
+
+FORMAT = 1
+_BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
+
+
+@dataclass(slots=True)
+class Slot:
+    row_id: UUID
+    written: int
+    digest: bytes
+    place: int | None  # orders the state; None when the message is not in it
+    # A hidden message lives in its mark, and counts only while this row of the transcript
+    # exists: langchain-community's `clear()` knows nothing of marks.
+    witness: str | None = None
+
+
+class Ledger:
+    def __init__(self, transcript: Transcript, noted: str | None) -> None:
+        self.transcript = transcript
+        self.noted = noted  # the thread's `mirrored` that this ledger goes with
+        self.cursor = noted  # the checkpoint whose messages `state` lists
+        self.state: dict[str, bytes] = {}
+        self.length: int | None = 0  # of that list, or None if an append is not enough
+        self.put_off: object = ()  # the moment at which news was left for later
+        self._slots: dict[str, Slot] = {}
+        self._newest: Row | None = None
+        self._unchecked: dict[UUID, int] = {}
+        self._clock = 0
+        self._unsent: Change | None = None
+
+    def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
+        """Read the transcript, and return the state that it implies.
+
+        `known` has the graph's own objects by digest. They are used where nothing has changed.
+        """
+        began = rows.now()
+        found, marked, latest = yield from self.transcript.load()
+        self._clock = max(began, latest)
+        self._newest = found[0] if found else None
+        self._unchecked = {row.id: row.written for row in found[:1]}
+        marks = {mark.id: _read_mark(mark) for mark in marked}
+        witnesses = {str(row.id) for row in found} if marks else ()
+        hidden = [
+            mark._replace(body=marks[mark.id]["body"])
+            for mark in marked
+            if marks[mark.id].get("witness") in witnesses
+        ]
+        self._slots, placed, tails = {}, [], set()
+        for row, message in self.transcript.decode([*reversed(found), *hidden]):
+            if row.id.clock_seq == _BY_GRAPH:
+                if row.id.node in tails and message.id in self._slots:
+                    continue  # two workers mirrored one checkpoint at once
+                tails.add(row.id.node)
+            message.id = message.id or f"row-{row.id}"
+            mark = marks.get(row.id, {})
+            place = mark.get("place", row.id.time)
+            slot = Slot(row.id, row.written, digest(row.body), place, mark.get("witness"))
+            key = unique(message.id, self._slots)
+            self._slots[key] = slot
+            if place is not None:
+                item = known.get(slot.digest) if key == message.id else None
+                placed.append((place, item or mark.get("raw") or message))
+        return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+    def adopt(self, items: list[Item]) -> None:
+        """Take these as the messages that the transcript was last brought in step with."""
+        self.state = {item.key: item.digest for item in items if not self._is_owed(item.key)}
+        self.length = len(items) if len(self.state) == len(items) else None
+
+    def has_changed(self) -> Steps[bool]:
+        """One small read. Whoever edits or marks an older row also rewrites the newest."""
+        began, expected = rows.now(), self._unchecked
+        since = min(expected, key=lambda id: id.time, default=None)
+        if (yield from self.transcript.stamps(len(expected) + 1, since)) != expected:
+            return True
+        # Only now may writes take the time of day: until a read, a clear must outrank them.
+        self._clock = max(self._clock, began)
+        self._unchecked = {self._newest.id: self._newest.written} if self._newest else {}
+        return False
+
+    def has_turn_from_elsewhere(self) -> bool:
+        return any(
+            slot.place and slot.row_id.clock_seq == _BY_GRAPH and key not in self.state
+            for key, slot in self._slots.items()
+        )
+
+    def knows(self, key: str) -> bool:
+        return key in self._slots
+
+    def append(self, items: list[Item], stamp: int) -> None:
+        """Plan the writes for new messages at the end of the state."""
+        self._plan(items, [], stamp)
+        self.state.update((item.key, item.digest) for item in items)
+        self.length = len(self.state)
+
+    def replace(self, items: list[Item], stamp: int) -> None:
+        """Plan the writes for any change. Rows that the graph has never seen are left alone."""
+        state = {item.key: item.digest for item in items}
+        self._plan(items, [key for key in self.state if key not in state], stamp)
+        self.state, self.length = state, len(state)
+
+    def send(self) -> Steps[None]:
+        """Write what is planned. After a failure the very same rows are sent again."""
+        if self._unsent is not None:
+            yield from self.transcript.write(self._unsent)
+            self._unsent = None
+
+    def _is_owed(self, key: str) -> bool:
+        """A tool call is closed on reading, but that is written only when the graph goes on."""
+        return key.startswith(CLOSURE_PREFIX) and key not in self._slots
+
+    def _plan(self, items: list[Item], removed: list[str], stamp: int) -> None:
+        self._clock += 1
+        newest = self._newest
+        added: list[Row] = []
+        edited: list[Row] = []
+        marks: list[Row] = []
+        for item, slot, is_new, moved in self._placed(items, stamp):
+            rewritten = item.digest not in (slot.digest, self.state.get(item.key))
+            if is_new and item.hidden and newest:
+                slot.witness = str(newest.id)
+            if (is_new or rewritten) and not slot.witness:
+                # An edit outranks the row that it replaces, but not a clear since then.
+                slot.written += not is_new
+                (added if is_new else edited).append(Row(slot.row_id, item.body, slot.written))
+            if moved or ((is_new or rewritten) and (slot.witness or item.raw is not None)):
+                marks.append(self._mark(slot, item))
+            if rewritten:
+                slot.digest = item.digest
+        for key in removed:
+            if (gone := self._slots.get(key)) and gone.place is not None:
+                gone.place = None
+                marks.append(self._mark(gone, None))
+
+        new_ids = {row.id for row in added}
+        if newest and (
+            edited
+            or any(mark.id not in new_ids for mark in marks)
+            or any(id.time <= newest.id.time for id in new_ids)
+        ):
+            edited += self._touch(newest, edited)
+        since = min((id.time for id in self._unchecked), default=0)
+        self._unchecked |= {r.id: r.written for r in (*added, *edited) if r.id.time >= since}
+        candidates = filter(None, (newest, *added, *edited))
+        self._newest = max(candidates, key=lambda row: (row.id.time, row.written), default=None)
+        self._clock = max([self._clock, *(row.written for row in edited)])
+        if added or edited or marks:
+            self._unsent = Change(added, edited, marks)
+
+    def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, Slot, bool, bool]]:
+        """Give each item a place above the one before, moving as few as may be."""
+        # Ids follow from the checkpoint, so two workers that mirror it write the same rows.
+        first = max(rows.ticks_at(stamp), self._newest.id.time + rows.GAP if self._newest else 0)
+        fresh = sum(item.key not in self._slots and item.key not in self.state for item in items)
+        limit = 2**60
+        placed = []
+        for item in reversed(items):
+            slot = self._slots.get(item.key)
+            if item.key in self.state and (slot is None or slot.place is None):
+                continue  # cleared, expired or removed by someone else since
+            if slot is None:
+                fresh -= 1
+                limit = min(first + fresh * rows.GAP, limit - 1)
+                row_id = rows.row_id(limit, _BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6]))
+                slot = self._slots[item.key] = Slot(row_id, self._clock, item.digest, limit)
+                placed.append((item, slot, True, False))
+            else:
+                limit = min(slot.place or slot.row_id.time, limit - 1)
+                placed.append((item, slot, False, limit != slot.place))
+                slot.place = limit
+        return placed[::-1]
+
+    def _touch(self, newest: Row, edited: list[Row]) -> list[Row]:
+        """Rewrite the newest row, which is how other workers learn of a change behind it."""
+        if any(row.id == newest.id for row in edited):
+            return []
+        for slot in reversed(self._slots.values()):
+            if slot.row_id == newest.id:
+                slot.written = newest.written + 1
+                break
+        return [newest._replace(written=newest.written + 1)]
+
+    def _mark(self, slot: Slot, item: Item | None) -> Row:
+        mark: dict[str, Any] = {"format": FORMAT, "place": slot.place}
+        if item and item.raw is not None:
+            mark["raw"] = item.raw
+        if item and slot.witness:
+            mark |= {"body": item.body, "witness": slot.witness}
+        return Row(slot.row_id, json.dumps(mark), self._clock)
+
+
+def _read_mark(row: Row) -> dict[str, Any]:
+    mark: dict[str, Any] = json.loads(row.body)
+    if mark["format"] > FORMAT:
+        raise StorageError(
+            f"this transcript has marks in format {mark['format']}, and this release reads "
+            f"format {FORMAT}: upgrade langgraph-nappai"
+        )
+    return mark

@@ -1,0 +1,75 @@
+"""`history=` where it takes a database to show: cost, real restarts, and the incumbent's rows."""
+
+from langchain_community.chat_message_histories import CassandraChatMessageHistory
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+
+from langgraph_nappai import InMemoryCheckpointer
+from tests.cassandra.test_connection import run_program
+from tests.support.graphs import echo_graph, said, say, texts, thread
+from tests.support.tables import clock_off_by, watching
+
+
+def test_a_warm_turn_costs_the_same_at_turn_1000_as_at_turn_10(on_cassandra):
+    memory = on_cassandra.memory()
+    graph = echo_graph(InMemoryCheckpointer(history=memory, keep_last=1))
+    costs = {}
+    for turn in range(1, 1001):
+        with watching() as requests:
+            say(graph, f"{turn:0500}")
+        if turn in (10, 1000):
+            costs[turn] = [(r.is_read, r.received if r.is_read else r.sent) for r in requests]
+    (is_read, received), *writes = costs[1000]
+    assert (is_read, received) == (True, 48)
+    assert [(is_read, 500 < sent < 900) for is_read, sent in writes] == [(False, True)] * 2
+    assert costs[10] == costs[1000]
+    assert len(memory("t").messages) == 2000
+
+
+def test_three_processes_carry_on_one_conversation(on_cassandra, cassandra):
+    table = f"{on_cassandra.prefix()}_chat"
+    theirs = CassandraChatMessageHistory("t", cassandra.session, cassandra.name, table)
+    theirs.add_messages([HumanMessage("old", id=None), AIMessage("re: old", id=None)])
+    expected = ["old", "re: old"]
+    for text in ("one", "two"):
+        program = f"""
+            import os
+            from tests.support.graphs import echo_graph, said, say
+            memory = CassandraChatMemory(credential, table_name="{table}")
+            graph = echo_graph(InMemoryCheckpointer(history=memory))
+            assert said(graph) == {expected}
+            say(graph, "{text}")
+            os._exit(0)
+        """
+        run_program(cassandra, program)
+        expected += [text, f"re: {text}"]
+    assert texts(theirs.messages) == expected
+
+
+def test_the_incumbents_clear_also_ends_a_summary(on_cassandra, cassandra):
+    table = f"{on_cassandra.prefix()}_chat"
+    graph = echo_graph(InMemoryCheckpointer(history=on_cassandra.memory(table)))
+    say(graph, "private")
+    summary = HumanMessage("private", additional_kwargs={"lc_source": "summarization"})
+    graph.update_state(thread(), {"messages": [summary]})
+    theirs = CassandraChatMessageHistory("t", cassandra.session, cassandra.name, table)
+    theirs.clear()
+    theirs.add_user_message("anew")
+    assert said(graph) == ["anew"]
+
+
+def test_a_worker_with_a_slow_clock_writes_after_what_it_read(on_cassandra):
+    memory = on_cassandra.memory()
+
+    def worker():
+        return echo_graph(InMemoryCheckpointer(history=memory))
+
+    memory("t").clear()
+    with clock_off_by(-300):
+        say(worker(), "one")
+    worker().invoke({"messages": [HumanMessage("two", id="2")]}, thread())
+    with clock_off_by(-300):
+        slow = worker()
+        say(slow, "three")
+        changes = [HumanMessage("edited", id="2"), RemoveMessage("re-2")]
+        slow.update_state(thread(), {"messages": changes})
+    assert said(worker()) == ["one", "re: one", "edited", "three", "re: three"]
