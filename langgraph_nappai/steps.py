@@ -120,7 +120,8 @@ DONE = _spent()  # `ready(None)`, without the cost of making it each time
 
 
 def sleep(seconds: float) -> Steps[None]:
-    yield Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+    if seconds > 0:
+        yield Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
 
 
 def promise() -> Future[Any]:

@@ -43,7 +43,7 @@ def on_cassandra(cassandra):
         yield tables
 
 
-@pytest.fixture(params=["ram"])
+@pytest.fixture(params=["ram", "cassandra"])
 def make_saver(request):
     """Makes empty checkpointers. A test that takes this runs on each kind of storage."""
     if request.param == "ram":

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -89,10 +91,25 @@ class Checkpointer(Saver, Closing):
     ) -> Steps[Callable[[], Steps[None]]]:
         name = inputs.identifier(thread_id, "thread_id")
         seconds = inputs.seconds(timeout, "timeout", allow_zero=True)
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         try:
-            return (yield from self._storage.lock(name, seconds))
+            # Rivals in this process queue here, which spares a database their contention.
+            yield from self._locks.enter(name, seconds)
+            try:
+                end_lease = yield from self._storage.lease(name, deadline)
+            except BaseException:
+                self._locks.leave(name)
+                raise
         except TimeoutError:
             raise TimeoutError(f"thread {name!r} is still locked after {seconds:g} s") from None
+
+        def release() -> Steps[None]:
+            try:
+                yield from end_lease()
+            finally:
+                self._locks.leave(name)
+
+        return release
 
     def _save(
         self,

@@ -127,12 +127,14 @@ def ancestry(
     trail: Trail = []
     unseeded = set(channels)
     page: dict[str, Entry] = {}
-    size = max(((target and target.replays) or {}).values(), default=0) + 1
+    size = max(((target and target.replays) or {}).values(), default=0) + 2
     record = target
     while unseeded and record and record.parent_id:
-        if record.parent_id not in page:
-            page = {e.id: e for e in (yield from log.scan(ns, top=record.parent_id, limit=size))}
-            size *= 4
+        # From the child down, which joins up with what storage has cached; then over any gap.
+        for top in (record.id, record.parent_id):
+            if record.parent_id not in page:
+                page = {e.id: e for e in (yield from log.scan(ns, top=top, limit=size))}
+                size *= 2
         entry = page.get(record.parent_id)
         if entry is None or entry.record is None:
             if lost := unseeded.intersection(record.replays or ()):

@@ -25,6 +25,7 @@ from langgraph_nappai.checkpoint.records import ROOT, Entry
 from langgraph_nappai.checkpoint.runs import Runs
 from langgraph_nappai.checkpoint.storage import OutdatedError, Storage, ThreadLog, retrying
 from langgraph_nappai.steps import Steps, paged_twins, together, twins
+from langgraph_nappai.turnstile import Turnstile
 
 if TYPE_CHECKING:
     from langgraph_nappai.history.mirror import Mirror
@@ -60,6 +61,7 @@ class Saver(BaseCheckpointSaver[Any]):
         self._keep_last = inputs.optional_count(keep_last, "keep_last", 1)
         self._metadata = MetadataRules(secret_names)
         self._runs = Runs()
+        self._locks = Turnstile()
         self._mirror = mirror
         self._last_codec = Codec(self.serde)
 

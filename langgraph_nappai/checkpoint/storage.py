@@ -12,7 +12,7 @@ from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.records import Entry, Record, Status, Writes
 from langgraph_nappai.errors import StorageError
-from langgraph_nappai.steps import DONE, Steps
+from langgraph_nappai.steps import DONE, Steps, ready
 
 T = TypeVar("T")
 # Makes a named state's metadata from the number of times that its key has been saved.
@@ -135,9 +135,9 @@ class Storage(ABC):
     @abstractmethod
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]: ...
 
-    @abstractmethod
-    def lock(self, thread_id: str, timeout: float | None) -> Steps[Callable[[], Steps[None]]]:
-        """Take the thread's lock and return what releases it, or raise `TimeoutError`."""
+    def lease(self, thread_id: str, deadline: float) -> Steps[Callable[[], Steps[None]]]:
+        """Keep other processes from the thread's lock, and return what lets them in again."""
+        return ready(lambda: DONE)
 
     @abstractmethod
     def save_state(

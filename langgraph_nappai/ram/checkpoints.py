@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
@@ -28,7 +28,6 @@ from langgraph_nappai.checkpoint.storage import (
 from langgraph_nappai.errors import ThreadLimitError
 from langgraph_nappai.ram.states import RamStates, copied
 from langgraph_nappai.steps import DONE, Steps, ready
-from langgraph_nappai.turnstile import Turnstile
 
 logger = logging.getLogger("langgraph_nappai")
 # Graph runs are stopped by `Runs`. These markers serve callers of a bare `put`.
@@ -158,7 +157,6 @@ class RamStorage(Storage):
         self._deleted: OrderedDict[str, str] = OrderedDict()
         self._listings = 0
         self._states = RamStates(ttl)
-        self._locks = Turnstile()
 
     def open(self, thread_id: str) -> Steps[ThreadLog]:
         if self._ttl is None and (log := self._logs.get(thread_id)):
@@ -200,14 +198,6 @@ class RamStorage(Storage):
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]:
         with self.guard:
             return ready(set(self.runs.get(run_id, ())))
-
-    def lock(self, thread_id: str, timeout: float | None) -> Steps[Callable[[], Steps[None]]]:
-        def release() -> Steps[None]:
-            self._locks.leave(thread_id)
-            return DONE
-
-        yield from self._locks.enter(thread_id, timeout)
-        return release
 
     def save_state(
         self, codec: Codec, log: ThreadLog | None, key: str, state: Any, describe: Describe

@@ -1,0 +1,138 @@
+"""The storage of a checkpointer on Cassandra, with a bounded cache of the threads in use."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from typing import Any
+
+from langgraph_nappai import inputs
+from langgraph_nappai.cassandra import layout, states
+from langgraph_nappai.cassandra.database import Database
+from langgraph_nappai.cassandra.index import Index
+from langgraph_nappai.cassandra.locks import Lease
+from langgraph_nappai.cassandra.thread_log import CassandraLog
+from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Status
+from langgraph_nappai.checkpoint.storage import (
+    Describe,
+    OutdatedError,
+    Storage,
+    ThreadLog,
+    retrying,
+)
+from langgraph_nappai.steps import Steps
+
+CACHED_THREADS = 2000
+CACHED_BYTES = 256 * 1024 * 1024
+_INDEXED = ("interrupted", "error")
+
+
+class CassandraStorage(Storage):
+    def __init__(self, database: Database, ttl: int, always_pruned: bool) -> None:
+        super().__init__()
+        self._database = database
+        self._ttl = ttl
+        self._always_pruned = always_pruned
+        self._index = Index(database, layout.life_of(ttl))
+        self._guard = threading.Lock()
+        self._cache: OrderedDict[str, tuple[CassandraLog, int]] = OrderedDict()
+        self._weight = 0
+
+    def open(self, thread_id: str) -> Steps[ThreadLog]:
+        if log := self._cached(thread_id):
+            return self._keep(log)
+        return (yield from self.read(thread_id, ROOT, None))[0]
+
+    def read(
+        self, thread_id: str, ns: str, id: str | None, *, use: bool = True
+    ) -> Steps[tuple[CassandraLog, Entry | None]]:
+        def attempt() -> Steps[tuple[CassandraLog, Entry | None]]:
+            log = self._cached(thread_id)
+            if log is None:
+                inputs.check_key(thread_id, "thread_id")
+                log = CassandraLog(self._database, thread_id, self._ttl, self._always_pruned)
+            entry = yield from log.current(ns, id)
+            if use and self._keep(log) is not log:
+                raise OutdatedError(f"thread {thread_id!r} was opened twice at once")
+            return log, entry
+
+        return retrying(attempt)
+
+    def erase(self, thread_id: str, deleted_up_to: str | None) -> Steps[None]:
+        log, _ = yield from self.read(thread_id, ROOT, None, use=False)
+        if deleted_up_to or log.facts.born:
+            try:
+                yield from log.erase(deleted_up_to)
+            finally:
+                with self._guard:
+                    self._evict(thread_id)
+
+    def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
+        if status in _INDEXED:
+            return (yield from self._index.threads_with(status))
+        rows = yield from self._database.query(layout.ALL_THREADS, page_size=500)
+        rows.sort(key=lambda row: -row[1])
+        return [owner[1:] for owner, summary in rows if status != "pending" or summary % 2]
+
+    def unlist(self, status: Status, thread_ids: Collection[str]) -> Steps[None]:
+        if status in _INDEXED:
+            yield from self._index.unlist(status, thread_ids)
+
+    def threads_of_run(self, run_id: str) -> Steps[Collection[str]]:
+        return self._index.threads_of_run(run_id)
+
+    def lease(self, thread_id: str, deadline: float) -> Steps[Callable[[], Steps[None]]]:
+        inputs.check_key(thread_id, "thread_id")
+        lease = Lease(self._database, thread_id)
+        yield from lease.take(deadline)
+        return lease.release
+
+    def save_state(
+        self, codec: Codec, log: ThreadLog | None, key: str, state: Any, describe: Describe
+    ) -> Steps[dict[str, Any]]:
+        return self._state(log, key).save(codec, state, describe)
+
+    def load_state(
+        self, codec: Codec, log: ThreadLog | None, key: str
+    ) -> Steps[tuple[Any, dict[str, Any]] | None]:
+        return self._state(log, key).load(codec)
+
+    def clear_state(self, log: ThreadLog | None, key: str) -> Steps[None]:
+        return self._state(log, key).clear()
+
+    def state_keys(self, log: ThreadLog | None) -> Steps[list[str]]:
+        return states.list_keys(self._database, log)
+
+    def close(self) -> Steps[None]:
+        with self._guard:
+            self._cache, self._weight = OrderedDict(), 0
+        return self._database.close()
+
+    def _state(self, log: ThreadLog | None, key: str) -> states.NamedState:
+        return states.NamedState(self._database, self._ttl, log, key)
+
+    def _cached(self, thread_id: str) -> CassandraLog | None:
+        with self._guard:
+            log, _ = self._cache.get(thread_id, (None, 0))
+            if log and (log.gone or time.monotonic() > log.facts.trusted_until):
+                self._evict(thread_id)
+                return None
+            return log
+
+    def _keep(self, log: CassandraLog) -> CassandraLog:
+        """Count a log as used, unless another one has taken its place; return the one in use."""
+        with self._guard:
+            log = self._evict(log.thread_id) or log
+            self._cache[log.thread_id] = log, (weight := log.weight)
+            self._weight += weight
+            while len(self._cache) > CACHED_THREADS or self._weight > CACHED_BYTES:
+                self._evict(next(iter(self._cache)))
+        return log
+
+    def _evict(self, thread_id: str) -> CassandraLog | None:
+        log, weight = self._cache.pop(thread_id, (None, 0))
+        self._weight -= weight
+        return log
