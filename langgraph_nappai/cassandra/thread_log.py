@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from langgraph_nappai import inputs
 from langgraph_nappai.cassandra import layout
@@ -29,6 +29,7 @@ from langgraph_nappai.steps import Steps, sleep, together
 # this, and the first prune waits this long before it removes anything that a put might need.
 _GRACE = 0.1
 
+T = TypeVar("T")
 Row = tuple[Key, bytes, Any]
 
 
@@ -60,16 +61,20 @@ class CassandraLog(ThreadReader):
         moves_head = ns == ROOT and (before is None or record.id > before.id)
         if moves_head or not facts.born:
             calls.append(facts.summary(at, record.stamp, record.scheduled))
+        is_new_run = not (parent and parent.run_id == record.run_id)
+        listings = run_listings(self.thread_id, ns, [record]) if is_new_run else set()
         writing = [self._write(at, rows, record.values(), calls)]
-        if record.run_id and not (parent and parent.run_id == record.run_id):
-            writing.append(self._index.add(at, run_listings(self.thread_id, ns, [record])))
-
-        began = time.monotonic()
+        if listings:
+            writing.append(self._index.add(at, listings))
         if parent and (cut is not None or not before or before.id != parent.id):
-            yield from together(writing)
-            yield from self.refresh()
+            yield from self._unlisting(
+                at, listings, together([together(writing), self.refresh()], width=1)
+            )
         else:
-            *_, news = yield from together([*writing, self.refresh()])
+            began = time.monotonic()
+            *_, news = yield from self._unlisting(
+                at, listings, together([*writing, self.refresh()])
+            )
             if parent and (news or time.monotonic() - began > _GRACE):
                 yield from self.refresh()
         if parent and cut != facts.note(CUT):
@@ -94,11 +99,7 @@ class CassandraLog(ThreadReader):
         write = self._write(at, [(key, body, writes)], [writes.payload], calls)
         if in_run and self.head and not listings:
             return (yield from write)
-        try:
-            yield from together([write, self.refresh()])
-        except OutdatedError:
-            yield from self._index.remove(at, listings)
-            raise
+        yield from self._unlisting(at, listings, together([write, self.refresh()]))
 
     def hide(self, ns: str, entries: list[Entry], heirs: list[str]) -> Steps[None]:
         head, first_cut = self.head, self.facts.note(CUT) is None
@@ -147,6 +148,14 @@ class CassandraLog(ThreadReader):
         yield from self._database.write([(rows, where), (layout.DROP_THREAD, where), marker])
         self.gone = True
         yield from self._index.remove(at, listings)
+
+    def _unlisting(self, at: int, listings: Iterable[Listing], steps: Steps[T]) -> Steps[T]:
+        """A delete buries what is written to the thread's partition, but not to the index."""
+        try:
+            return (yield from steps)
+        except OutdatedError:
+            yield from self._index.remove(at, listings)
+            raise
 
     def _make_ready(self) -> Steps[None]:
         if self.facts.expired:

@@ -1,0 +1,200 @@
+"""Requests, rows and bytes: what the checkpointer sends, reads and leaves behind."""
+
+import os
+import time
+
+import pytest
+from langchain_core.messages import AIMessage
+from langgraph.types import Command
+
+from langgraph_nappai.cassandra import checkpoints, database, facts, index, layout, thread_log
+from langgraph_nappai.steps import Wait, run
+from tests.support.graphs import CHANNELS, echo_graph, put, said, say, thread
+from tests.support.model import Shop
+from tests.support.tables import clock_off_by, watching
+
+TABLES = layout.tables("")
+
+
+def stored(cassandra, prefix):
+    found = {name: cassandra.rows(prefix + table.name) for name, table in TABLES.items()}
+    return {name: rows for name, rows in found.items() if rows}
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_a_step_sends_and_reads_only_what_is_new(worker, kind):
+    graph, follower, sent, read = echo_graph(worker(), kind), echo_graph(worker(), kind), [], []
+    for turn in range(70):
+        with watching() as requests:
+            say(graph, f"{turn:02000}", durability="sync")
+        sent.append(sum(request.sent for request in requests))
+        assert sum(request.received for request in requests if request.is_read) < 3000
+        with watching() as requests:
+            said(follower)
+        read.append(sum(request.received for request in requests))
+    for cost in (sent, read):
+        assert sum(cost[-14:]) < 1.2 * sum(cost[14:28])
+
+
+def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
+    saver = worker()
+    at = put(saver, put(saver, thread(), {"items": ["x" * 999]}), {"items": ["x" * 999] * 2})
+    monkeypatch.setattr(thread_log, "_GRACE", 60)
+    sent_by_then, outcome = [], database.outcome
+
+    def never_ready(future):
+        """An answer that has come already would hide that the call waits for it."""
+        if not future.done() or not isinstance(future.result(), database._Link):
+            yield Wait(lambda: sent_by_then.append(len(requests)), None)
+        return (yield from outcome(future))
+
+    monkeypatch.setattr(database, "outcome", never_ready)
+    for call, count in [
+        (lambda: saver.get_tuple(thread()), 1),
+        (lambda: saver.put_writes(at, [("x", 1)], "task"), 2),
+        (lambda: put(saver, at, {"items": ["x" * 999] * 3}), 2),
+    ]:
+        sent_by_then.clear()
+        with watching() as requests:
+            call()
+        assert sent_by_then[0] == len(requests) == count
+
+
+@pytest.mark.parametrize("kind", CHANNELS)
+def test_a_cold_read_takes_as_many_requests_after_100_turns_as_after_9(worker, kind):
+    graph, counts = echo_graph(worker(), kind), []
+    for turn in range(1, 101):
+        say(graph, f"{turn:0500}")
+        if turn in (9, 100):
+            cold = echo_graph(worker(), kind)
+            with watching() as requests:
+                assert len(said(cold)) == 2 * turn
+            counts.append(len(requests))
+    assert counts[0] == counts[1] <= 4
+
+
+def test_the_cache_is_bounded(worker, monkeypatch):
+    monkeypatch.setattr(checkpoints, "CACHED_THREADS", 5)
+    monkeypatch.setattr(checkpoints, "CACHED_BYTES", 200_000)
+    saver = worker()
+    graph, cache = echo_graph(saver), saver._storage._cache
+    for name in range(8):
+        say(graph, "hi", thread(name))
+    assert len(cache) == 5
+    for name in range(8):
+        say(graph, "x" * 20_000, thread(name))
+    assert 0 < len(cache) < 3
+    assert [len(said(graph, thread(name))) for name in range(8)] == [4] * 8
+
+
+def test_64_megabytes_go_in_pieces_and_more_than_the_limit_is_refused(worker):
+    saver, noise = worker(), os.urandom(64 * 2**20)
+    with watching() as requests:
+        at = put(saver, thread(), {"noise": noise})
+        saver.put_writes(at, [("more", noise[: 2**23])], "task")
+        saver.save(noise, "k").raise_for_status()
+    assert max(request.sent for request in requests) < 640 * 1024
+    found = worker().get_tuple(thread())
+    assert found.checkpoint["channel_values"]["noise"] == worker().load("k").state == noise
+    assert found.pending_writes == [("task", "more", noise[: 2**23])]
+    with watching() as requests:
+        with pytest.raises(ValueError, match="the limit is 134,217,728"):
+            put(saver, at, {"noise": noise * 2 + b"!"})
+        assert "the limit is 134,217,728" in saver.save(noise * 2, "k").error
+    assert all(request.is_read for request in requests)
+
+
+def test_a_replaced_named_state_leaves_no_chunks(worker, cassandra, prefix):
+    saver = worker()
+    for size in (10**6, 10**6, 10):
+        saver.save(b"x" * size, "k")
+        assert len(stored(cassandra, prefix)["shared"]) == size // 2**18 + 1
+
+
+def test_a_thread_pruned_at_each_of_5000_steps_reads_without_warnings(worker, cassandra, prefix):
+    saver, at = worker(keep_last=1), thread()
+    for step in range(5000):
+        if step % 4 == 1:
+            inner = thread(checkpoint_ns=f"inner:{step}")
+            put(saver, inner, parents={"": at["configurable"]["checkpoint_id"]})
+        at = put(saver, at, {"replaced": os.urandom(300)})
+    cold = worker()
+    with watching() as requests:
+        assert [found.config for found in cold.list(thread())] == [at]
+        assert cold.get_thread("t").status == "finished"
+        cold.copy_thread("t", "copy")
+        cold.delete_thread("t")
+    assert [request.future.warnings for request in requests if request.future.warnings] == []
+
+
+def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandra, prefix):
+    saver, shop = worker(), Shop()
+    graph = shop.hand_built(saver)
+    for turn, text in enumerate(["x" * 300_000, "lookup", "refund"]):
+        say(graph, text, thread(run_id=f"run-{turn}"))
+    saver.save("x" * 300_000, "k", thread_id="t")
+    saver.prune(["t"])
+    left = stored(cassandra, prefix)
+    assert sum(row.part == "z" for row in left["rows"]) == 2
+    assert sum(len(row.body or b"") for row in left["rows"] if row.section < "s") < 1_250_000
+    assert {row.name for row in left["index"] if row.name.startswith("run")} == {"run:run-2"}
+    saver.delete_thread("t")
+    left = stored(cassandra, prefix)
+    assert [(row.part, row.body) for row in left.pop("rows")] == [("epoch", None)]
+    assert [row.name for row in left.pop("index")] == ["interrupted"]
+    assert left == {}
+
+
+def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(worker, cassandra, prefix):
+    saver = worker(ttl=2)
+    graph, until = Shop().hand_built(saver), time.monotonic() + 9
+    say(graph, "x" * 5000, thread(run_id="first"))
+    say(graph, "lookup")
+    kept = [found.checkpoint for found in saver.list(thread())]
+    with watching() as requests:
+        while time.monotonic() < until:
+            graph.update_state(thread(), {"messages": [AIMessage("still here")]})
+            time.sleep(0.3)
+    assert 2 <= sum(request.sent > 10_000 for request in requests) / 3 <= 5
+    assert [found.checkpoint for found in worker(ttl=2).list(thread())][-len(kept) :] == kept
+    assert "run:first" in {row.name for row in stored(cassandra, prefix)["index"]}
+    say(graph, "refund")
+    for scope in ({}, {"thread_id": "t"}):
+        saver.save("x" * 300_000, "k", **scope)
+    time.sleep(layout.life_of(2) + 0.1)
+    assert stored(cassandra, prefix) == {}
+
+
+def test_removing_the_ttl_makes_a_thread_permanent(worker):
+    say(echo_graph(worker(ttl=2)), "x" * 5000)
+    say(echo_graph(worker()), "two")
+    time.sleep(layout.life_of(2) + 0.1)
+    assert len(said(echo_graph(worker()))) == 4
+
+
+def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
+    saver, costs = worker(), []
+    graph = echo_graph(saver)
+    for name in range(3):
+        say(graph, "x" * 50_000, thread(f"waiting-{name}"))
+        say(graph, "ask", thread(f"waiting-{name}"))
+    for others in (range(5), range(5, 100)):
+        for name in others:
+            say(graph, "ask", thread(name))
+            graph.invoke(Command(resume="yes"), thread(name))
+        cold = worker()
+        with watching() as requests:
+            assert len(cold.list_threads(status="interrupted")) == 3
+        costs.append(len(requests))
+        assert sum(request.received for request in requests) < 10_000
+    assert max(costs) <= 6  # the directory, one or two buckets, and each thread
+
+
+def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, cassandra, prefix):
+    saver = worker()
+    with clock_off_by(-7200):
+        listing = index.Listing(f"error:{facts.now() // index._BUCKET}", "t", str(facts.now()))
+        run(saver._storage._index.add(facts.now(), [listing]))
+    assert len(stored(cassandra, prefix)["index"]) == 2
+    assert saver.list_threads(status="error") == saver.list_threads(status="error") == []
+    assert stored(cassandra, prefix) == {}
