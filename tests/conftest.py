@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from tests.support.server import HOW_TO_GET_ONE, Servers, any_server, can_launch
-from tests.support.tables import Tables, scratch_keyspace
+from tests.support.tables import Tables, clock_off_by, scratch_keyspace
 
 settings.register_profile(
     "seeded",
@@ -17,6 +17,13 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=1000)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def ids_from_the_real_clock():
+    """A test that reads ids from a fast clock must not leave the next one ahead."""
+    with clock_off_by(0):
+        pass
 
 
 @pytest.fixture(scope="session")

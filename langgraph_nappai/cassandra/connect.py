@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,16 @@ def connect(credential: CassandraCredential, options: dict[str, Any]) -> tuple[S
         password=credential._secret(),
         cluster_kwargs=arguments,
     )
+
+
+def disconnect(session: Session) -> None:
+    session.cluster.shutdown()
+    # The driver's I/O thread would end with the last connection, but for a timer that it never
+    # stops. Stopping it is harmless to other sessions: the driver starts it whenever it is needed.
+    reactor = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)
+    if reactor is not None and reactor._thread is not None and not reactor._live_conns:
+        session.cluster.connection_class.create_timer(0.001, reactor._loop_timer.stop)
+        reactor._thread.join(0.5)
 
 
 def _connect_to_astra(

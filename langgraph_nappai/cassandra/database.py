@@ -18,7 +18,7 @@ from cassandra.query import BatchStatement, BatchType, SimpleStatement, tuple_fa
 
 from langgraph_nappai import inputs
 from langgraph_nappai.cassandra import cluster_args, schema
-from langgraph_nappai.cassandra.connect import connect
+from langgraph_nappai.cassandra.connect import connect, disconnect
 from langgraph_nappai.cassandra.credential import CassandraCredential
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, in_thread, outcome, promise, sleep
@@ -222,7 +222,7 @@ class Database:
     def _release(self, session: Session) -> None:
         session.remove_request_init_listener(self._use_tuples)
         if session is not self._source:
-            session.cluster.shutdown()
+            disconnect(session)
 
     def _explained(self, what: str, error: Exception) -> StorageError:
         if isinstance(error, StorageError):

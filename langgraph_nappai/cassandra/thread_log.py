@@ -19,7 +19,7 @@ from langgraph_nappai.cassandra.thread_reader import ThreadReader, piece_id
 from langgraph_nappai.cassandra.window import Key, View
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.reading import survey
-from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Writes
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Place, Record, Writes, depth_of
 from langgraph_nappai.checkpoint.storage import OutdatedError
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, sleep, together
@@ -33,8 +33,10 @@ T = TypeVar("T")
 Row = tuple[Key, bytes, Any]
 
 
-def chains_of(entries: Iterable[Entry]) -> set[str]:
-    return {value.piece.chain.id for entry in entries for value in entry.values() if value.piece}
+def chains_of(ns: str, entries: Iterable[Entry]) -> set[str]:
+    """The chains that these entries use, less those of the graphs that called them."""
+    chains = (value.piece.chain for entry in entries for value in entry.values() if value.piece)
+    return {chain.id for chain in chains if chain.belongs_to(depth_of(ns))}
 
 
 class CassandraLog(ThreadReader):
@@ -44,12 +46,14 @@ class CassandraLog(ThreadReader):
         self._always_pruned = always_pruned
         self._grace_until = 0.0
 
-    def add_checkpoint(self, ns: str, record: Record, parent: Record | None) -> Steps[None]:
+    def add_checkpoint(
+        self, ns: str, record: Record, parent: Record | None, builds_on: Place | None
+    ) -> Steps[None]:
         facts = self.facts
         yield from self._make_ready()
         cut = facts.note(CUT)
-        if parent and not (yield from self._is_visible(ns, parent.id)):
-            raise OutdatedError(f"checkpoint {parent.id} was pruned")
+        if builds_on and not (yield from self._is_visible(*builds_on)):
+            raise OutdatedError(f"checkpoint {builds_on[1]} was pruned")
         with self._window.guard:
             before = self._window.view.shelf(ns).latest()
         at, calls = facts.tick(), []
@@ -66,7 +70,8 @@ class CassandraLog(ThreadReader):
         writing = [self._write(at, rows, record.values(), calls)]
         if listings:
             writing.append(self._index.add(at, listings))
-        if parent and (cut is not None or not before or before.id != parent.id):
+        newest = self.head if builds_on and builds_on[0] == ROOT else before
+        if builds_on and (cut is not None or not newest or newest.id != builds_on[1]):
             yield from self._unlisting(
                 at, listings, together([together(writing), self.refresh()], width=1)
             )
@@ -75,10 +80,10 @@ class CassandraLog(ThreadReader):
             *_, news = yield from self._unlisting(
                 at, listings, together([*writing, self.refresh()])
             )
-            if parent and (news or time.monotonic() - began > _GRACE):
+            if builds_on and (news or time.monotonic() - began > _GRACE):
                 yield from self.refresh()
-        if parent and cut != facts.note(CUT):
-            yield from self._withdraw_if_undercut(ns, record, parent)
+        if builds_on and cut != facts.note(CUT):
+            yield from self._withdraw_if_undercut(ns, record, builds_on)
         if ns != ROOT and not record.anchor and ns not in self.namespaces:
             self.namespaces += (ns,)
         if moves_head and before and (stale := status_listings(self.thread_id, before)):
@@ -109,7 +114,9 @@ class CassandraLog(ThreadReader):
         yield from self._cut(at, calls, heirs, lambda view: [view.add(key, b"") for key in keys])
         if first_cut:
             self._grace_until = time.monotonic() + _GRACE
-        if any(entry.record and (entry.record.replays or chains_of([entry])) for entry in entries):
+        if any(
+            entry.record and (entry.record.replays or chains_of(ns, [entry])) for entry in entries
+        ):
             yield from sleep(self._grace_until - time.monotonic())
         yield from self.refresh(entries[-1].id if ns == ROOT else None)
         if head and head.id in (entry.id for entry in entries) and ns == ROOT:
@@ -127,7 +134,7 @@ class CassandraLog(ThreadReader):
             calls.append((layout.DROP_UP_TO, (at, owner, section, max(below))))
         if not kept and ns in self.namespaces:
             calls.append((layout.DROP_PART, (at, owner, section_of(ROOT), FACTS, CHILD + ns)))
-        chains = chains_of(entries) - chains_of(kept)
+        chains = chains_of(ns, entries) - chains_of(ns, kept)
         calls += [(ROWS.drop_section, (at, owner, f"p{chain_id}")) for chain_id in chains]
         yield from self._cut(at, calls, [], lambda view: view.remove(ns, ids))
         self._pieces.drop(chains)
@@ -215,9 +222,9 @@ class CassandraLog(ThreadReader):
         entry = yield from self.recall(ns, id)
         return bool(entry and entry.visible)
 
-    def _withdraw_if_undercut(self, ns: str, record: Record, parent: Record) -> Steps[None]:
+    def _withdraw_if_undercut(self, ns: str, record: Record, base: Place) -> Steps[None]:
         """A prune that took the parent without seeing this child may take what they share."""
-        if (yield from self._is_visible(ns, parent.id)):
+        if (yield from self._is_visible(*base)):
             return
         yield from self.refresh()  # that prune may be later than the one that was seen
         seen = record.id in (self.facts.note(CUT) or "").split(" ")
@@ -227,7 +234,7 @@ class CassandraLog(ThreadReader):
         self.forget()
         yield from self._cut(at, [(layout.DROP_PART, (at, *key))], [], lambda _: self.forget())
         yield from self.refresh()
-        raise OutdatedError(f"checkpoint {parent.id} was pruned")
+        raise OutdatedError(f"checkpoint {base[1]} was pruned")
 
     def _relist(self) -> Steps[None]:
         """List the thread as its latest entry has it."""
@@ -251,7 +258,7 @@ class CassandraLog(ThreadReader):
         """Write every row that is in use again, so that none expires before the thread does."""
         facts, began = self.facts, time.monotonic()
         shelves = yield from survey(self)
-        chains = chains_of(entry for entries in shelves.values() for entry in entries)
+        chains = {chain_id for shelf in shelves.items() for chain_id in chains_of(*shelf)}
         sections = [*(f"p{chain_id}" for chain_id in chains), *map(section_of, shelves)]
         yield from together(map(self._renew_section, sections), 4)
         runs = {one for one in self._listings(shelves) if one.is_run}

@@ -30,9 +30,13 @@ class Chain:
 
     __slots__ = ("id", "written")
 
-    def __init__(self, id: str | None = None) -> None:
-        self.id = id or os.urandom(8).hex()
+    def __init__(self, id: str) -> None:
+        self.id = id
         self.written = 0
+
+    def belongs_to(self, depth: int) -> bool:
+        """A subgraph may build on its caller's chain, but only the caller may drop it."""
+        return self.id.startswith(f"{depth}.")
 
 
 class Piece:
@@ -93,7 +97,8 @@ def _head_size(data: bytes) -> int:
 class Cutter:
     """Cuts bytes into a value and joins them again, encrypting if there is a cipher."""
 
-    def __init__(self, cipher: CipherProtocol | None) -> None:
+    def __init__(self, cipher: CipherProtocol | None, depth: int) -> None:
+        self._depth = depth  # of the subgraph whose values these are
         self._cipher = cipher
         # Each piece costs a step on every read, and a cipher makes that step dear.
         self._smallest = 2048 if cipher else 192
@@ -124,10 +129,20 @@ class Cutter:
         if len(data) <= inline or (base is None and len(data) <= self._smallest):
             return Value(type_, data if self._cipher is None else self._seal(data))
         # A chain is read by range, abandoned branches included, so their share is bounded.
-        if base is not None and base.chain.written > 2 * len(data) + 4096:
+        if (
+            base
+            and base.chain.written > 2 * len(data) + 4096
+            and base.chain.belongs_to(self._depth)
+        ):
             base = None
+        return self.graft(type_, data, base)
+
+    def graft(self, type_: str, data: bytes, base: Piece | None, inline: int = 0) -> Value:
+        """`cut`, always on `base`; up to `inline` bytes beyond it get no piece."""
         start = _head_size(data)
         rest = memoryview(data)[start + (base.end if base else 0) :]
+        if len(rest) <= inline:
+            return Value(type_, self._seal(data[:start] + rest), base)
         return self._grow(type_, data[:start], base, rest)
 
     def extend(self, value: Value, type_: str, data: bytes) -> Value:
@@ -150,8 +165,8 @@ class Cutter:
     def _grow(self, type_: str, head: bytes, base: Piece | None, rest: memoryview) -> Value:
         while len(rest) >= self._smallest + _MARGIN:
             size = min(len(rest) - _MARGIN, LARGEST_PIECE)
-            chain, offset = (base.chain, base.end) if base else (Chain(), 0)
-            piece = Piece(chain, offset + size, os.urandom(6))
+            chain = base.chain if base else Chain(f"{self._depth}.{os.urandom(8).hex()}")
+            piece = Piece(chain, (base.end if base else 0) + size, os.urandom(6))
             piece.base, piece.blob = base, self._seal(bytes(rest[:size]))
             if self._cipher is not None:
                 piece.digest = hashlib.sha256(rest[:size]).digest()

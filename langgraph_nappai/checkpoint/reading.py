@@ -67,7 +67,7 @@ def _pending_writes(
                     data,
                 )
     return [
-        (task_id, channel, codec.inner.loads_typed(data))
+        (task_id, channel, codec.load(data))
         for _, task_id, _, channel, data in sorted(chosen.values())
         if channels is None or channel in channels
     ]

@@ -9,7 +9,12 @@ from typing import Any, Literal, NamedTuple, final
 from langgraph_nappai.checkpoint.pieces import Value
 
 ROOT = ""
+Place = tuple[str, str]  # a namespace, and a checkpoint id in it
 Status = Literal["finished", "interrupted", "error", "pending"]
+
+
+def depth_of(ns: str) -> int:
+    return ns.count("|") + 1 if ns else 0
 
 
 class Record(NamedTuple):
@@ -22,7 +27,7 @@ class Record(NamedTuple):
     metadata: Value
     channels: dict[str, tuple[Any, Value | None]]  # the version, and the value if there is one
     replays: dict[str, int] | None  # delta channels, each with the steps back to its seed
-    anchor: tuple[str, str] | None  # the namespace and checkpoint that called this subgraph
+    anchor: Place | None  # the checkpoint that called this subgraph
     run_id: str | None
     scheduled: bool  # whether a node is due to run
     thread_metadata: Value | None

@@ -141,12 +141,13 @@ class Saver(BaseCheckpointSaver[Any]):
         if id is None:
             raise ValueError("put_writes needs a checkpoint_id in its config")
         run = self._runs.find(config["configurable"], thread_id)
+        callers = config["configurable"].get("checkpoint_map")
+        put = writing.PutWrites(ns, id, writes, str(task_id), task_path, callers, run)
 
         def attempt() -> Steps[None]:
             if writes:
                 log = yield from self._storage.open(thread_id)
-                task = (str(task_id), task_path)
-                yield from writing.store_writes(self._codec, log, (ns, id), writes, task, run)
+                yield from writing.store_writes(self._codec, log, put)
 
         return retrying(attempt)
 
@@ -294,7 +295,9 @@ class Saver(BaseCheckpointSaver[Any]):
             source, _ = yield from self._storage.read(source_id, ROOT, None)
             with source.exclusive():
                 shelves = yield from reading.survey(source)
-            yield from source.fill(v for s in shelves.values() for e in s for v in e.values())
+            yield from source.fill(
+                v for s in shelves.values() for e in s if e.record for v in e.values()
+            )
             return shelves
 
         shelves = yield from retrying(load)
@@ -310,12 +313,12 @@ class Saver(BaseCheckpointSaver[Any]):
         with target.exclusive():
             for ns, entries in reversed(shelves.items()):  # the root, which shows the thread, last
                 for entry in reversed(entries):
-                    for writes in entry.writes:
+                    for writes in entry.writes if entry.record else ():
                         writes = writes._replace(stamp=target.next_stamp())
                         yield from target.add_writes(ns, entry.id, writes, False)
                     if entry.record:
                         record = entry.record._replace(stamp=target.next_stamp())
-                        yield from target.add_checkpoint(ns, record, None)
+                        yield from target.add_checkpoint(ns, record, None, None)
                 if hidden := [entry for entry in entries if entry.hidden]:
                     yield from target.hide(ns, hidden, [])
 

@@ -17,6 +17,7 @@ from langgraph_nappai.checkpoint.storage import ThreadLog
 from langgraph_nappai.steps import Steps
 
 STATUSES: tuple[Status, ...] = get_args(Status)
+INPUT = "__start__"
 _NULL_TASK = "00000000-0000-0000-0000-000000000000"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -47,7 +48,7 @@ def parse_status(status: str) -> Status:
 
 
 def is_trigger(channel: str) -> bool:
-    return channel.startswith(("branch:to:", "join:")) or channel in ("__start__", TASKS)
+    return channel.startswith(("branch:to:", "join:")) or channel in (INPUT, TASKS)
 
 
 def has_work(values: Mapping[str, Any]) -> bool:
@@ -106,9 +107,9 @@ def describe(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
     for writes in troubled:
         for channel, data in codec.unpack_writes(writes.payload):
             if channel == ERROR:
-                errors.append(codec.inner.loads_typed(data))
+                errors.append(codec.load(data))
             elif channel == INTERRUPT:
-                raised = codec.inner.loads_typed(data)
+                raised = codec.load(data)
                 # A task of the functional API and its entrypoint both report one interrupt.
                 for one in raised if isinstance(raised, list | tuple) else [raised]:
                     interrupts[getattr(one, "id", id(one))] = one

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.pieces import Value
-from langgraph_nappai.checkpoint.records import Entry, Record, Status, Writes
+from langgraph_nappai.checkpoint.records import Entry, Place, Record, Status, Writes
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import DONE, Steps, ready
 
@@ -36,6 +36,8 @@ class ThreadLog(ABC):
         "stamp",
         "thread_id",
     )
+
+    lends_freely = False  # whether any piece stays for as long as anything points at it
 
     def __init__(self, thread_id: str, deleted_up_to: str | None) -> None:
         self.thread_id = thread_id
@@ -82,8 +84,10 @@ class ThreadLog(ABC):
         """Entries from `top` down to `bottom`, both included. Only a `fresh` scan skips caches."""
 
     @abstractmethod
-    def add_checkpoint(self, ns: str, record: Record, parent: Record | None) -> Steps[None]:
-        """Store a record that builds on `parent`, whole, or raise `OutdatedError`."""
+    def add_checkpoint(
+        self, ns: str, record: Record, parent: Record | None, builds_on: Place | None
+    ) -> Steps[None]:
+        """Store a record whole, or raise `OutdatedError` if what it `builds_on` has gone."""
 
     @abstractmethod
     def add_writes(self, ns: str, id: str, writes: Writes, in_run: bool) -> Steps[None]:

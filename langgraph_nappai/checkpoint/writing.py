@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
 from langgraph_nappai.checkpoint import ids, transcripts
-from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint.codec import Codec, may_borrow
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.reading import ancestry
-from langgraph_nappai.checkpoint.records import ROOT, Record, Writes
+from langgraph_nappai.checkpoint.records import ROOT, Place, Record, Writes
 from langgraph_nappai.checkpoint.runs import Run, deleted
-from langgraph_nappai.checkpoint.status import has_work, trouble_in
+from langgraph_nappai.checkpoint.status import INPUT, has_work, trouble_in
 from langgraph_nappai.checkpoint.storage import ThreadLog
 from langgraph_nappai.errors import MissingCheckpointError
 from langgraph_nappai.steps import Steps
@@ -30,6 +30,16 @@ class Put(NamedTuple):
     run: Run | None = None
 
 
+class PutWrites(NamedTuple):
+    ns: str
+    id: str
+    writes: Sequence[tuple[str, Any]]
+    task_id: str
+    task_path: str
+    callers: dict[str, str] | None  # the checkpoint of each enclosing namespace
+    run: Run | None
+
+
 def missing(thread_id: str, id: str) -> MissingCheckpointError:
     return MissingCheckpointError(
         f"thread {thread_id!r} has no checkpoint {id}: it was pruned, has expired or never existed"
@@ -39,7 +49,7 @@ def missing(thread_id: str, id: str) -> MissingCheckpointError:
 def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Record, set[str]]]:
     """Store a checkpoint; also return the channels that at most append to the parent's."""
     ns, parent_id, checkpoint, metadata, passed, new_versions, run = put
-    anchor = _anchor(ns, metadata) if ns else None
+    anchor = _anchor(ns, metadata.get("parents")) if ns else None
     if run is not None:
         run.check(log)
     elif anchor is not None:
@@ -53,6 +63,13 @@ def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Reco
         else:
             _check_order(checkpoint["id"], parent_id)
             yield from log.fill(parent.values())
+
+    codec, lent = codec.within(ns), {}
+    builds_on = (ns, parent_id) if parent and parent_id else None
+    if (caller := _caller(ns, anchor)) and metadata.get("step") in (-1, 0):
+        lent = yield from _lent(log, caller)
+        if lent and not log.lends_freely:
+            builds_on = builds_on or caller
 
     before = parent.channels if parent else {}
     values = checkpoint["channel_values"]
@@ -70,6 +87,11 @@ def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Reco
                 codec, log, ns, checkpoint["id"], parent, given, name in new_versions
             )
             channels[name] = (version, value)
+        elif name == INPUT:
+            own = {channel: value for channel, (_, value) in before.items() if value}
+            channels[name] = (version, codec.pack_input(given, lent | own))
+        elif name in lent and not (old and old[1]):
+            channels[name] = (version, codec.pack_channel(given, lent[name])[0])
         else:
             previous = old and old[1]
             if parent and parent.replays and name in parent.replays:
@@ -101,26 +123,40 @@ def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Reco
         has_work(values),
         gathered,
     )
-    yield from log.add_checkpoint(ns, record, parent)
+    yield from log.add_checkpoint(ns, record, parent, builds_on)
     if run is not None:
         run.involved = True
     return record, appended
 
 
-def store_writes(
-    codec: Codec,
-    log: ThreadLog,
-    place: tuple[str, str],
-    writes: Sequence[tuple[str, Any]],
-    task: tuple[str, str],
-    run: Run | None,
-) -> Steps[None]:
-    batch = Writes(log.next_stamp(), *task, trouble_in(writes, task[0]), codec.pack_writes(writes))
+def store_writes(codec: Codec, log: ThreadLog, put: PutWrites) -> Steps[None]:
+    ns, id, writes, task_id, task_path, callers, run = put
+    lent = {}
+    if any(may_borrow(value) for _, value in writes):
+        lent = yield from _lent(log, _caller(ns, _anchor(ns, callers)), (ns, id))
+    payload = codec.within(ns).pack_writes(writes, lent)
+    batch = Writes(log.next_stamp(), task_id, task_path, trouble_in(writes, task_id), payload)
     if run is not None:
         run.check(log)
     else:
-        yield from _refuse_if_deleted(log, *place)
-    yield from log.add_writes(*place, batch, run is not None)
+        yield from _refuse_if_deleted(log, ns, id)
+    yield from log.add_writes(ns, id, batch, run is not None)
+
+
+def _caller(ns: str, anchor: Place | None) -> Place | None:
+    """The anchor, if this subgraph call is sure to go before it does."""
+    return anchor if anchor and all(":" in call for call in ns.split("|")) else None
+
+
+def _lent(log: ThreadLog, *places: Place | None) -> Steps[dict[str, Value]]:
+    """The values of those of these checkpoints that are stored. Each outlives its borrowers."""
+    records = [log.head] if log.lends_freely else []
+    for place in filter(None, places):
+        entry = yield from log.recall(*place)
+        records.append(entry and entry.visible)
+    lent = {name: value for r in records if r for name, (_, value) in r.channels.items() if value}
+    yield from log.fill(lent.values())
+    return lent
 
 
 def _refuse_if_deleted(log: ThreadLog, ns: str, id: str) -> Steps[None]:
@@ -146,9 +182,9 @@ def _check_order(id: str, parent_id: str) -> None:
         raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
 
 
-def _anchor(ns: str, metadata: dict[str, Any]) -> tuple[str, str] | None:
+def _anchor(ns: str, callers: dict[str, str] | None) -> Place | None:
     """The checkpoint that called a subgraph. One that keeps its state between calls has none."""
-    callers: dict[str, str] = metadata.get("parents") or {}
+    callers = callers or {}
     enclosing = [caller for caller in callers if caller == ROOT or ns.startswith(caller + "|")]
     if ":" not in ns or not enclosing:
         return None

@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any
 
 from langgraph_nappai.checkpoint.codec import Codec
-from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Shelf, Status, Writes
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Place, Record, Shelf, Status, Writes
 from langgraph_nappai.checkpoint.status import STATUSES, status_of
 from langgraph_nappai.checkpoint.storage import (
     Describe,
@@ -36,6 +36,8 @@ _DELETES_REMEMBERED = 256
 
 class RamLog(ThreadLog):
     __slots__ = ("_storage", "listed_at", "shelves", "status", "written_at")
+
+    lends_freely = True
 
     def __init__(self, storage: RamStorage, thread_id: str, deleted_up_to: str | None) -> None:
         super().__init__(thread_id, deleted_up_to)
@@ -73,10 +75,12 @@ class RamLog(ThreadLog):
             shelf = self.shelves.get(ns)
             return ready(list(islice(shelf.descending(top, bottom), limit)) if shelf else [])
 
-    def add_checkpoint(self, ns: str, record: Record, parent: Record | None) -> Steps[None]:
+    def add_checkpoint(
+        self, ns: str, record: Record, parent: Record | None, builds_on: Place | None
+    ) -> Steps[None]:
         with self._storage.guard:
-            if parent is not None and not ((seen := self.entry(ns, parent.id)) and seen.visible):
-                raise OutdatedError(f"checkpoint {parent.id} was pruned")
+            if builds_on and not ((seen := self.entry(*builds_on)) and seen.visible):
+                raise OutdatedError(f"checkpoint {builds_on[1]} was pruned")
             self._storage.admit(self)
             entry = self._shelf(ns).entry(record.id)
             entry.record, entry.hidden = record, False

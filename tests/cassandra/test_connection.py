@@ -114,7 +114,7 @@ def test_closing_leaves_no_thread_or_socket(cassandra, on_cassandra):
         assert open_sockets()
         memory.close()
         memory.close()
-        time.sleep(0.5)
+        time.sleep(0.1)
         assert threading.active_count() == 1, threading.enumerate()
         assert not open_sockets()
     """

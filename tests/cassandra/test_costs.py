@@ -36,6 +36,17 @@ def test_a_step_sends_and_reads_only_what_is_new(worker, kind):
         assert sum(cost[-14:]) < 1.2 * sum(cost[14:28])
 
 
+def test_a_subgraph_that_is_handed_the_conversation_sends_only_what_is_new(worker):
+    graph, sent = Shop().hand_built(worker()), []
+    for _ in range(64):
+        with watching() as requests:
+            say(graph, "x" * 2000, durability="sync")
+            say(graph, "lookup", durability="sync")
+        sent.append(sum(request.sent for request in requests))
+    assert sum(sent[32:]) < 2.3 * sum(sent[16:32])
+    assert len(said(Shop().hand_built(worker()))) == 64 * 6
+
+
 def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
     saver = worker()
     at = put(saver, put(saver, thread(), {"items": ["x" * 999]}), {"items": ["x" * 999] * 2})
@@ -136,7 +147,7 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
     saver.prune(["t"])
     left = stored(cassandra, prefix)
     assert sum(row.part == "z" for row in left["rows"]) == 2
-    assert sum(len(row.body or b"") for row in left["rows"] if row.section < "s") < 1_250_000
+    assert sum(len(row.body or b"") for row in left["rows"] if row.section < "s") < 650_000
     assert {row.name for row in left["index"] if row.name.startswith("run")} == {"run:run-2"}
     saver.delete_thread("t")
     left = stored(cassandra, prefix)

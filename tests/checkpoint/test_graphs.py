@@ -10,11 +10,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
-from tests.support.graphs import CHANNELS, echo_graph, said, say, story, texts, thread
+from tests.support.graphs import CHANNELS, echo_graph, plain, said, say, story, texts, thread
 from tests.support.model import Shop, approval
 
 durabilities = pytest.mark.parametrize("durability", ["sync", "async", "exit"])
@@ -83,6 +83,41 @@ def test_sends_into_subgraphs_with_parallel_interrupts(saver, durability):
     ours = play(saver)
     assert ours == play(InMemorySaver())
     assert set(ours[1]) == set("ABCabc")
+
+
+@durabilities
+@pytest.mark.parametrize("serde", SERIALIZERS)
+def test_nested_subgraphs_that_are_handed_the_conversation(make_saver, serde, durability):
+    def play(saver):
+        graph = echo_graph(None)
+        for checkpointer in (None, saver):
+            builder = StateGraph(MessagesState).add_node("inner", graph).add_edge(START, "inner")
+            graph = builder.compile(checkpointer)
+        for id, text in enumerate([*(f"{turn} " * 1500 for turn in range(4)), "ask"]):
+            message = HumanMessage(text, id=str(id))
+            graph.invoke({"messages": [message]}, thread(), durability=durability)
+        found = sorted(saver.list(thread()), key=lambda one: one.checkpoint["id"])
+        return graph, [
+            plain(
+                [
+                    one.checkpoint["channel_values"],
+                    [w[2] for w in one.pending_writes if w[1] == "messages"],
+                ]
+            )
+            for one in found
+        ]
+
+    saver = make_saver(serde=SERIALIZERS[serde]())
+    graph, ours = play(saver)
+    assert ours == play(InMemorySaver(serde=SERIALIZERS[serde]()))[1]
+    saver.prune(["t"])
+    saver.copy_thread("t", "copy")
+    saver.delete_thread("t")
+    graph.invoke(Command(resume="yes"), thread("copy"), durability=durability)
+    saver.prune(["copy"])
+    if hasattr(saver._storage, "_cache"):
+        saver._storage._cache.clear()
+    assert [len(text) for text in said(graph, thread("copy"))] == [3000, 3004] * 4 + [3, 7]
 
 
 def test_time_travel_through_a_subgraph_that_keeps_its_state(saver):

@@ -55,6 +55,18 @@ def test_memory_grows_in_step_with_the_conversation(kind):
     assert sizes[100] < 11 * sizes[10]
 
 
+@pytest.mark.parametrize("build", [Shop.agent, Shop.hand_built])
+def test_memory_grows_in_step_for_agents_and_subgraphs(build):
+    saver = InMemoryCheckpointer()
+    graph, sizes = build(Shop(), saver), {}
+    for turn in range(1, 51):
+        say(graph, "x" * 1000)
+        say(graph, "lookup")
+        if turn in (5, 50):
+            sizes[turn] = held_by(saver)
+    assert sizes[50] < 11 * sizes[5]
+
+
 def test_keep_last_frees_old_values_and_subgraph_calls():
     saver = InMemoryCheckpointer(keep_last=2)
     graph, sizes = Shop().hand_built(saver), []

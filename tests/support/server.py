@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from langgraph_nappai import CassandraCredential
-from langgraph_nappai.cassandra.connect import connect
+from langgraph_nappai.cassandra.connect import connect, disconnect
 from tests.support.certificates import write_certificates
 
 VERSION = "5.0.9"
@@ -68,7 +68,7 @@ def session_of(credential):
     try:
         yield session
     finally:
-        session.cluster.shutdown()
+        disconnect(session)
 
 
 def create_keyspace(session, name, replicas=1):
