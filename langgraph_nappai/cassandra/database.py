@@ -41,12 +41,16 @@ def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
     return whole
 
 
+def size_of(call: Call) -> int:
+    return 100 + sum(len(value) for value in call[1] if isinstance(value, (str, bytes)))
+
+
 def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
     """Split calls, in order, into batches that any server takes."""
     batch: list[Call] = []
     total = 0
     for call in calls:
-        size = 100 + sum(len(value) for value in call[1] if isinstance(value, str | bytes))
+        size = size_of(call)
         if batch and total + size > BATCH_BYTES:
             yield batch
             batch, total = [], 0

@@ -52,6 +52,7 @@ class Facts:
         self.life = layout.life_of(ttl)
         self.born = False
         self.expired = False  # its rows are still there, but must not be seen
+        self.checked_at = -math.inf  # when the latest read that found it undeleted was sent
         self.renew_by = math.inf
         self.trusted_until = math.inf
         self.namespaces: tuple[str, ...] = ()
@@ -89,6 +90,7 @@ class Facts:
                 return False
             self._clock = max(self._clock, asked.clock, _last_written(rows))
             self.expired = expired
+            self.checked_at = max(self.checked_at, asked.monotonic)
             for part, (note, _, written) in found.items():
                 if part == EPOCH or (part in (CUT, MIRRORED) and not expired):
                     self.learn(part, note, written)

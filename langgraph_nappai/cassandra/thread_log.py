@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from langgraph_nappai import inputs
 from langgraph_nappai.cassandra import layout
+from langgraph_nappai.cassandra.carpool import Carpool
 from langgraph_nappai.cassandra.database import Call, Database, in_batches
 from langgraph_nappai.cassandra.facts import ALIVE, BORN, CUT, EPOCH, MIRRORED
 from langgraph_nappai.cassandra.index import Index, Listing, run_listings, status_listings
@@ -28,6 +29,9 @@ from langgraph_nappai.steps import Steps, sleep, together
 # that was never pruned does a put read side by side; so it reads again if it took longer than
 # this, and the first prune waits this long before it removes anything that a put might need.
 _GRACE = 0.1
+# Puts come in bursts, and one check for a delete serves all that begin this soon after it. A
+# delete waits as long before it returns, so a put that begins after that always checks.
+_CHECK_HOLDS = 0.025
 
 T = TypeVar("T")
 Row = tuple[Key, bytes, Any]
@@ -45,6 +49,7 @@ class CassandraLog(ThreadReader):
         self._index = Index(database, self.facts.life)
         self._always_pruned = always_pruned
         self._grace_until = 0.0
+        self._carpool = Carpool(database)
 
     def add_checkpoint(
         self, ns: str, record: Record, parent: Record | None, builds_on: Place | None
@@ -67,7 +72,7 @@ class CassandraLog(ThreadReader):
             calls.append(facts.summary(at, record.stamp, record.scheduled))
         is_new_run = not (parent and parent.run_id == record.run_id)
         listings = run_listings(self.thread_id, ns, [record]) if is_new_run else set()
-        writing = [self._write(at, rows, record.values(), calls)]
+        writing: list[Steps[Any]] = [self._write(at, rows, record.values(), calls)]
         if listings:
             writing.append(self._index.add(at, listings))
         newest = self.head if builds_on and builds_on[0] == ROOT else before
@@ -76,11 +81,12 @@ class CassandraLog(ThreadReader):
                 at, listings, together([together(writing), self.refresh()], width=1)
             )
         else:
-            began = time.monotonic()
-            *_, news = yield from self._unlisting(
-                at, listings, together([*writing, self.refresh()])
-            )
-            if builds_on and (news or time.monotonic() - began > _GRACE):
+            checked_at = facts.checked_at
+            if time.monotonic() - checked_at > _CHECK_HOLDS:
+                checked_at = time.monotonic()
+                writing.append(self.refresh())
+            results = yield from self._unlisting(at, listings, together(writing))
+            if builds_on and (any(results) or time.monotonic() - checked_at > _GRACE):
                 yield from self.refresh()
         if builds_on and cut != facts.note(CUT):
             yield from self._withdraw_if_undercut(ns, record, builds_on)
@@ -101,9 +107,12 @@ class CassandraLog(ThreadReader):
             calls.append(self.facts.summary(at, writes.stamp, True))
         body = layout.pack_writes(writes)
         key = (ns, id, f"{WRITES}{writes.stamp:014x}{zlib.crc32(body):08x}")
-        write = self._write(at, [(key, body, writes)], [writes.payload], calls)
+        rows: list[Row] = [(key, body, writes)]
         if in_run and self.head and not listings:
-            return (yield from write)
+            # The put waits for a delta channel's writes, so those cannot wait for the put.
+            may_wait = not writes.trouble and not self.head.replays
+            return (yield from self._write(at, rows, [writes.payload], calls, may_wait))
+        write = self._write(at, rows, [writes.payload], calls)
         yield from self._unlisting(at, listings, together([write, self.refresh()]))
 
     def hide(self, ns: str, entries: list[Entry], heirs: list[str]) -> Steps[None]:
@@ -154,7 +163,7 @@ class CassandraLog(ThreadReader):
         where = (at, self.facts.owner)
         yield from self._database.write([(rows, where), (layout.DROP_THREAD, where), marker])
         self.gone = True
-        yield from self._index.remove(at, listings)
+        yield from together([self._index.remove(at, listings), sleep(_CHECK_HOLDS)])
 
     def _unlisting(self, at: int, listings: Iterable[Listing], steps: Steps[T]) -> Steps[T]:
         """A delete buries what is written to the thread's partition, but not to the index."""
@@ -173,7 +182,12 @@ class CassandraLog(ThreadReader):
             yield from self._renew()
 
     def _write(
-        self, at: int, rows: list[Row], used: Iterable[Value], calls: list[Call]
+        self,
+        at: int,
+        rows: list[Row],
+        used: Iterable[Value],
+        calls: list[Call],
+        may_wait: bool = False,
     ) -> Steps[None]:
         """Store rows together with `calls`. Pieces that do not fit in that batch go before it."""
         facts, values, began = self.facts, list(used), time.monotonic()
@@ -194,7 +208,7 @@ class CassandraLog(ThreadReader):
                 calls += [call for batch in batches for call in batch]
             else:
                 yield from together(map(self._database.write, batches), 4)
-            yield from self._database.write(calls)
+            yield from (self._carpool.ride if may_wait else self._carpool.drive)(calls)
             facts.written(began)
             self._pieces.stored(pieces)
             self._window.apply(lambda view: [view.add(*row) for row in rows])

@@ -27,7 +27,7 @@ from langgraph_nappai.history.items import Item, describe, repaired
 from langgraph_nappai.history.ledger import Ledger
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
 from langgraph_nappai.history.session import Transcript
-from langgraph_nappai.steps import Steps, run
+from langgraph_nappai.steps import DONE, Steps, run
 from langgraph_nappai.turnstile import Turnstile
 
 logger = logging.getLogger("langgraph_nappai")
@@ -131,10 +131,10 @@ class Mirror:
 
     def close(self) -> Steps[None]:
         with self._guard:
-            self._closed = True
+            was_closed, self._closed = self._closed, True
             if self._timer is not None:
                 self._timer.cancel()
-        return self.flush()
+        return DONE if was_closed else self.flush()
 
     def _sync(self, codec: Codec, log: ThreadLog, step: Step | None) -> Steps[None]:
         while (head := log.head) and not log.gone and (step or not _in_step(log)):

@@ -7,7 +7,16 @@ import pytest
 from langchain_core.messages import AIMessage
 from langgraph.types import Command
 
-from langgraph_nappai.cassandra import checkpoints, database, facts, index, layout, thread_log
+from langgraph_nappai import ThreadDeletedError
+from langgraph_nappai.cassandra import (
+    carpool,
+    checkpoints,
+    database,
+    facts,
+    index,
+    layout,
+    thread_log,
+)
 from langgraph_nappai.steps import Wait, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, thread
 from tests.support.model import Shop
@@ -51,6 +60,7 @@ def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
     saver = worker()
     at = put(saver, put(saver, thread(), {"items": ["x" * 999]}), {"items": ["x" * 999] * 2})
     monkeypatch.setattr(thread_log, "_GRACE", 60)
+    monkeypatch.setattr(thread_log, "_CHECK_HOLDS", 0)
     sent_by_then, outcome = [], database.outcome
 
     def never_ready(future):
@@ -209,3 +219,31 @@ def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, c
     assert len(stored(cassandra, prefix)["index"]) == 2
     assert saver.list_threads(status="error") == saver.list_threads(status="error") == []
     assert stored(cassandra, prefix) == {}
+
+
+def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkeypatch):
+    graph = echo_graph(worker())
+    say(graph, "warm")
+    monkeypatch.setattr(carpool, "_PATIENCE", 1)
+    with watching() as requests:
+        say(graph, "one")
+        say(graph, "ask")
+    # Five puts and the interrupt, for which no put comes; apart, it would be three more.
+    assert sum(request.cql == "BATCH" for request in requests) <= 7
+    assert worker().get_thread("t").status == "interrupted"
+    assert [len(one.pending_writes) > 0 for one in worker().list(thread())] == [
+        *(True, True),
+        *(False, True, True) * 2,
+    ]
+
+
+def test_a_put_skips_the_check_for_a_delete_only_for_as_long_as_a_delete_waits(worker, monkeypatch):
+    monkeypatch.setattr(thread_log, "_CHECK_HOLDS", 1)
+    one, other = worker(), worker()
+    at = put(one, thread())
+    with watching() as requests:
+        at = put(one, at)
+    assert not any(request.is_read for request in requests)
+    other.delete_thread("t")
+    with pytest.raises(ThreadDeletedError):
+        put(one, at)
