@@ -29,3 +29,11 @@ class ThreadLimitError(NappaiError):
 
 class NamedStateError(NappaiError):
     """A save, load or clear has the status `error`."""
+
+
+def check_format(found: int, known: int, what: str) -> None:
+    if found > known:
+        raise StorageError(
+            f"{what} is stored in format {found}, and this release reads format {known}: "
+            "upgrade langgraph-nappai"
+        )

@@ -14,6 +14,7 @@ from langgraph_nappai.cassandra.database import Database
 from langgraph_nappai.cassandra.index import Index
 from langgraph_nappai.cassandra.locks import Lease
 from langgraph_nappai.cassandra.thread_log import CassandraLog
+from langgraph_nappai.checkpoint import ids
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.records import ROOT, Entry, Status
 from langgraph_nappai.checkpoint.storage import (
@@ -55,6 +56,8 @@ class CassandraStorage(Storage):
                 inputs.check_key(thread_id, "thread_id")
                 log = CassandraLog(self._database, thread_id, self._ttl, self._always_pruned)
             entry = yield from log.current(ns, id)
+            # A put that timed out may still land. Even a slow clock's next id must be above it.
+            ids.advance_to((yield from self._database.server_ticks()))
             if use and self._keep(log) is not log:
                 raise OutdatedError(f"thread {thread_id!r} was opened twice at once")
             return log, entry

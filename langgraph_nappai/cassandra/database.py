@@ -62,8 +62,8 @@ def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
 
 class _Link(NamedTuple):
     session: Session
-    keyspace: str
     prepared: dict[str, Any]
+    ticks_at_zero: int  # the server's time when this machine's monotonic clock was at 0
 
 
 class Database:
@@ -100,6 +100,11 @@ class Database:
 
     def schema_cql(self) -> str:
         return "\n\n".join(table.cql(self.keyspace) for table in self._tables.values())
+
+    def server_ticks(self) -> Steps[int]:
+        """The time on the server's clock, as a UUID counts it. This sends no request."""
+        link = yield from outcome(self._linking())
+        return link.ticks_at_zero + time.monotonic_ns() // 100
 
     def query(self, template: str, *values: Any, page_size: int = 2000) -> Steps[Rows]:
         """Every row of a result."""
@@ -189,12 +194,12 @@ class Database:
             if keyspace is None:
                 raise StorageError("no keyspace was given, and the bundle names none")
             self.keyspace = schema.clean_name(f'"{keyspace}"', "keyspace")
-            return _Link(session, keyspace, self._set_up(session, keyspace))
+            return self._set_up(session, keyspace)
         except Exception as error:
             self._release(session)
             raise self._explained("cannot set up the tables", error) from None
 
-    def _set_up(self, session: Session, keyspace: str) -> dict[str, Any]:
+    def _set_up(self, session: Session, keyspace: str) -> _Link:
         def query(cql: str, *values: str) -> Rows:
             return list(session.execute(self._configure(SimpleStatement(cql)), values))
 
@@ -205,10 +210,12 @@ class Database:
 
         schema.ensure(keyspace, list(self._tables.values()), query, create)
         names = {key: table.qualified(keyspace) for key, table in self._tables.items()}
-        return {
+        prepared = {
             template: self._configure(_prepare(session, template.format(**names)), template)
             for template in self._statements
         }
+        [(moment,)] = query("SELECT now() FROM system.local")
+        return _Link(session, prepared, moment.time - time.monotonic_ns() // 100)
 
     def _configure(self, statement: Any, cql: str = "") -> Any:
         statement.consistency_level = self._consistency

@@ -19,6 +19,8 @@ from langgraph_nappai.cassandra import layout
 from langgraph_nappai.cassandra.database import Call
 from langgraph_nappai.cassandra.layout import CHILD, FACTS, ROWS
 from langgraph_nappai.checkpoint.records import ROOT
+from langgraph_nappai.clock import now
+from langgraph_nappai.errors import check_format
 
 BORN = "born"  # holds the format, and lives as long as the oldest row
 ALIVE = "alive"  # with a ttl, the thread is there for as long as this row is
@@ -28,10 +30,6 @@ MIRRORED = "mirrored"
 
 _HOUR = 3600
 _HEIRS_REMEMBERED = 16
-
-
-def now() -> int:
-    return time.time_ns() // 1000
 
 
 def _last_written(rows: list[tuple[Any, ...]]) -> int:
@@ -80,7 +78,7 @@ class Facts:
         found = {row[1]: row[2:5] for row in rows if row[0] == FACTS}
         born = found.get(BORN)
         if born:
-            layout.check_format(int(born[0]), self._name)
+            check_format(int(born[0]), layout.FORMAT, self._name)
         expired = bool(born[1] and ALIVE not in found) if born else len(rows) > len(found)
         with self._guard:
             epoch = found.get(EPOCH, (None,))[0]

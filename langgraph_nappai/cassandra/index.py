@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from langgraph_nappai.cassandra.database import Database
-from langgraph_nappai.cassandra.facts import now
 from langgraph_nappai.cassandra.layout import statement
 from langgraph_nappai.checkpoint.records import Entry, Record, Status
+from langgraph_nappai.clock import now
 from langgraph_nappai.steps import Steps, together
 
 _BUCKET = 600 * 10**6

@@ -10,7 +10,6 @@ from langgraph_nappai.cassandra.piece_cache import PieceCache, as_blob
 from langgraph_nappai.cassandra.schema import Table
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.records import Record, Writes
-from langgraph_nappai.errors import StorageError
 
 FORMAT = 1
 LARGEST_STATE = 128 * 1024 * 1024
@@ -101,14 +100,6 @@ def section_of(ns: str) -> str:
 def life_of(ttl: int) -> int:
     """How long rows live. It is longer than the thread, which is renewed once per `ttl`."""
     return 2 * ttl + 3 if ttl else 0
-
-
-def check_format(found: int, what: str) -> None:
-    if found > FORMAT:
-        raise StorageError(
-            f"{what} is stored in format {found}, and this release reads format {FORMAT}: "
-            "upgrade langgraph-nappai"
-        )
 
 
 def _pack_value(value: Value | None) -> Any:

@@ -10,12 +10,12 @@ from cassandra.query import UNSET_VALUE
 
 from langgraph_nappai.cassandra import exact, layout
 from langgraph_nappai.cassandra.database import BATCH_BYTES, Call, Database
-from langgraph_nappai.cassandra.facts import now
 from langgraph_nappai.cassandra.layout import ROWS, SHARED, STATES, statement
 from langgraph_nappai.cassandra.thread_reader import ThreadReader
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.storage import Describe, OutdatedError, ThreadLog
-from langgraph_nappai.errors import NamedStateError, NappaiError
+from langgraph_nappai.clock import now
+from langgraph_nappai.errors import NamedStateError, NappaiError, check_format
 from langgraph_nappai.steps import Steps, together
 
 _THREAD_KEYS = statement(f"SELECT id, note FROM {{rows}} WHERE owner = ? AND section = '{STATES}'")
@@ -112,7 +112,7 @@ class NamedState:
         rows = yield from self._read(STATES, self._key, self._key)
         saves, written, body = (rows[0][2], rows[0][4], rows[0][-1]) if rows else ("", 0, b"")
         head = ormsgpack.unpackb(body) if saves else [layout.FORMAT]
-        layout.check_format(head[0], "it")
+        check_format(head[0], layout.FORMAT, "it")
         at = self._facts.tick(written) if self._facts else max(now(), written + 1)
         return int(saves or 0), at, head
 

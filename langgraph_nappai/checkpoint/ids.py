@@ -28,7 +28,10 @@ def is_time_ordered(id: str) -> bool:
 def stay_after(*seen: str | None) -> None:
     """Make every id that this process creates from now on greater than those it has read."""
     if parts := _TIME_ORDERED.fullmatch(max(filter(None, seen), default="")):
-        ticks = int("".join(parts.groups()), 16)
-        # Private to LangGraph, so a test pins it, and a put below its parent is refused.
-        if ticks > (generator._last_v6_timestamp or 0):
-            generator._last_v6_timestamp = ticks  # type: ignore[assignment]
+        advance_to(int("".join(parts.groups()), 16))
+
+
+def advance_to(ticks: int) -> None:
+    # Private to LangGraph, so a test pins it, and a put below its parent is refused.
+    if ticks > (generator._last_v6_timestamp or 0):
+        generator._last_v6_timestamp = ticks  # type: ignore[assignment]

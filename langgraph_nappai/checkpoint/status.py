@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, get_args
 
 from langchain_core.runnables import RunnableConfig
@@ -14,12 +14,12 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.records import Entry, Record, Status, Writes
 from langgraph_nappai.checkpoint.storage import ThreadLog
+from langgraph_nappai.clock import date_of, ticks_at
 from langgraph_nappai.steps import Steps
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 INPUT = "__start__"
 _NULL_TASK = "00000000-0000-0000-0000-000000000000"
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +119,6 @@ def describe(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
         status_of(record, entry),
         list(interrupts.values()),
         errors,
-        _EPOCH + timedelta(microseconds=stamp),
+        date_of(ticks_at(stamp)),
         codec.unpack(gathered[0]) if gathered else {},
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.records import Entry, Place, Record, Status, Writes
+from langgraph_nappai.clock import now
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import DONE, Steps, ready
 
@@ -50,7 +50,7 @@ class ThreadLog(ABC):
         self.gone = False
 
     def next_stamp(self) -> int:
-        self.stamp = stamp = max(time.time_ns() // 1000, self.stamp + 1)
+        self.stamp = stamp = max(now(), self.stamp + 1)
         return stamp
 
     def exclusive(self) -> AbstractContextManager[object]:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from langgraph_nappai.errors import StorageError
+from langgraph_nappai.clock import now, ticks_at
+from langgraph_nappai.errors import check_format
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.items import CLOSURE_PREFIX, Item, digest, unique
 from langgraph_nappai.history.session import Transcript
@@ -54,7 +55,7 @@ class Ledger:
 
         `known` has the graph's own objects by digest. They are used where nothing has changed.
         """
-        began = rows.now()
+        began = now()
         found, marked, latest = yield from self.transcript.load()
         self._clock = max(began, latest)
         self._newest = found[0] if found else None
@@ -90,7 +91,7 @@ class Ledger:
 
     def has_changed(self) -> Steps[bool]:
         """One small read. Whoever edits or marks an older row also rewrites the newest."""
-        began, expected = rows.now(), self._unchecked
+        began, expected = now(), self._unchecked
         since = min(expected, key=lambda id: id.time, default=None)
         if (yield from self.transcript.stamps(len(expected) + 1, since)) != expected:
             return True
@@ -171,7 +172,7 @@ class Ledger:
     def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, Slot, bool, bool]]:
         """Give each item a place above the one before, moving as few as may be."""
         # Ids follow from the checkpoint, so two workers that mirror it write the same rows.
-        first = max(rows.ticks_at(stamp), self._newest.id.time + rows.GAP if self._newest else 0)
+        first = max(ticks_at(stamp), self._newest.id.time + rows.GAP if self._newest else 0)
         fresh = sum(item.key not in self._slots and item.key not in self.state for item in items)
         limit = 2**60
         placed = []
@@ -212,9 +213,5 @@ class Ledger:
 
 def _read_mark(row: Row) -> dict[str, Any]:
     mark: dict[str, Any] = json.loads(row.body)
-    if mark["format"] > FORMAT:
-        raise StorageError(
-            f"this transcript has marks in format {mark['format']}, and this release reads "
-            f"format {FORMAT}: upgrade langgraph-nappai"
-        )
+    check_format(mark["format"], FORMAT, "this transcript")
     return mark

@@ -14,6 +14,7 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
 from langgraph_nappai import inputs
+from langgraph_nappai.clock import date_of
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.session import Clock, Session, audit
 from langgraph_nappai.history.storage import ChatStorage, Row
@@ -99,7 +100,7 @@ class ChatHistory(BaseChatMessageHistory):
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
         newest = yield from self._session.stamps(1, None)
-        return next(map(rows.time_of, newest), None)
+        return next((date_of(id.time) for id in newest), None)
 
     def _clear(self) -> Steps[None]:
         """Erase the session."""

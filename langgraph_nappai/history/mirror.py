@@ -103,9 +103,11 @@ class Mirror:
 
     def delete(self, thread_id: str, erase: Callable[[], Steps[None]]) -> Steps[None]:
         def both() -> Steps[None]:
+            transcript = yield from self._open(thread_id)
+            yield from transcript.clear()  # first, or a worker would refill the thread from it
             yield from erase()
             self._settle(thread_id)
-            yield from (yield from self._open(thread_id)).clear()
+            yield from transcript.clear()  # what a run that began in between has added
 
         return self._in_turn(thread_id, both())
 
@@ -145,7 +147,7 @@ class Mirror:
             if step and self._try_append(ledger, step):
                 due = [head]
             else:
-                entries = yield from log.scan(ROOT, bottom=ledger.cursor or "")
+                entries = yield from log.scan(ROOT, top=head.id, bottom=ledger.cursor or "")
                 due = [e.record for e in reversed(entries) if e.visible and e.record] or [head]
                 if step and step.record.id < (ledger.cursor or ""):
                     due.insert(0, step.record)  # an overlapping run overtook it

@@ -5,20 +5,18 @@ from __future__ import annotations
 import json
 import random
 import threading
-import time
-from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
 
+from langgraph_nappai.clock import now, ticks_at
 from langgraph_nappai.errors import UnreadableMessageError
 from langgraph_nappai.history.storage import Row
 from langgraph_nappai.paths import culprit
 
 LARGEST_MESSAGE = 4 * 1024 * 1024  # bytes of JSON; Astra DB takes values of up to 5 MB
 GAP = 10  # ticks from one row to the next, which leaves room to put a row between them
-_TICKS_AT_1970 = 0x01B21DD213814000
 _KINDS = ("Human", "AI", "System", "Chat", "Function", "Tool")
 _READABLE = {"remove", *(k.lower() for k in _KINDS), *(f"{k}MessageChunk" for k in _KINDS)}
 
@@ -63,18 +61,6 @@ def decode(row: Row, session: str) -> BaseMessage:
             f"row {row.id} of session {session!r} is not a message ({type(error).__name__}); "
             "pass skip_unreadable=True to read around it"
         ) from None
-
-
-def now() -> int:
-    return time.time_ns() // 1000
-
-
-def ticks_at(microseconds: int) -> int:
-    return microseconds * 10 + _TICKS_AT_1970
-
-
-def time_of(id: UUID) -> datetime:
-    return datetime.fromtimestamp((id.time - _TICKS_AT_1970) / 1e7, UTC)
 
 
 def row_id(ticks: int, tail: int) -> UUID:

@@ -9,6 +9,7 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
+from langgraph_nappai.clock import now
 from langgraph_nappai.errors import UnreadableMessageError
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.storage import Change, ChatStorage, Row
@@ -73,7 +74,7 @@ class Session:
         def write(at: int) -> Steps[None]:
             return self.write(Change([Row(*row, at) for row in zip(ids, bodies, strict=True)]))
 
-        at = max(rows.now(), clock.written + 1)
+        at = max(now(), clock.written + 1)
         if clock.ticks:
             return (yield from write(at))
         # An empty session may have been cleared by a clock ahead of ours, which buries this.
@@ -95,7 +96,7 @@ class Session:
         )
         latest = max([cleared, *stamps.values(), *(mark.written for mark in marks)])
         # The margin also buries the next writes of a graph run that began before this clear.
-        yield from self._storage.clear(self.id, max(rows.now(), latest + 100))
+        yield from self._storage.clear(self.id, max(now(), latest + 100))
         audit(self._storage, "clear", self.id)
 
     def decode(self, found: Iterable[Row]) -> list[tuple[Row, BaseMessage]]:

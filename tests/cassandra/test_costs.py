@@ -12,11 +12,11 @@ from langgraph_nappai.cassandra import (
     carpool,
     checkpoints,
     database,
-    facts,
     index,
     layout,
     thread_log,
 )
+from langgraph_nappai.clock import now
 from langgraph_nappai.steps import Wait, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, thread
 from tests.support.model import Shop
@@ -214,8 +214,8 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
 def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, cassandra, prefix):
     saver = worker()
     with clock_off_by(-7200):
-        listing = index.Listing(f"error:{facts.now() // index._BUCKET}", "t", str(facts.now()))
-        run(saver._storage._index.add(facts.now(), [listing]))
+        listing = index.Listing(f"error:{now() // index._BUCKET}", "t", str(now()))
+        run(saver._storage._index.add(now(), [listing]))
     assert len(stored(cassandra, prefix)["index"]) == 2
     assert saver.list_threads(status="error") == saver.list_threads(status="error") == []
     assert stored(cassandra, prefix) == {}

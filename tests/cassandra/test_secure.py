@@ -13,9 +13,15 @@ import zipfile
 import pytest
 from cassio.config.bundle_management import bundle_path_to_init_string
 
-from langgraph_nappai import CassandraChatMemory, CassandraCredential, StorageError
+from langgraph_nappai import (
+    CassandraChatMemory,
+    CassandraCheckpointer,
+    CassandraCredential,
+    StorageError,
+)
 from tests.cassandra.test_connection import round_trip
 from tests.support.certificates import SERVER_NAME
+from tests.support.graphs import echo_graph, said, say
 from tests.support.server import create_keyspace, session_of
 
 TOKEN = "AstraCS:hunter2"
@@ -155,6 +161,21 @@ def test_astra_by_id_and_token_with_the_bundles_keyspace(astra):
     with CassandraChatMemory(astra()) as memory:
         memory("big").add_messages([("user", "x" * 4_194_000), *[("ai", "y" * 9000)] * 300])
         assert len(memory("big").messages) == 301
+
+
+def test_the_checkpointer_keeps_within_astras_limits(astra):
+    with CassandraCheckpointer(astra()) as saver, CassandraCheckpointer(astra()) as other:
+        say(echo_graph(saver), "x" * 12_000_000)
+        say(echo_graph(saver), "ask")
+        saver.save(b"y" * 12_000_000, "k", thread_id="t").raise_for_status()
+        [waiting] = other.list_threads(status="interrupted")
+        with other.lock("t") as now:
+            assert now == waiting
+            other.prune(["t"])
+        assert list(map(len, said(echo_graph(other)))) == [12_000_000, 12_000_004, 3]
+        assert len(other.load("k", thread_id="t").state) == 12_000_000
+        other.delete_thread("t")
+        assert saver.list_threads() == []
 
 
 def test_astra_by_bundle_on_disk_or_init_string(bundle, tmp_path):

@@ -13,7 +13,7 @@ from langgraph.types import Command
 
 from langgraph_nappai import StorageError, ThreadDeletedError
 from langgraph_nappai.cassandra import locks
-from langgraph_nappai.steps import run
+from langgraph_nappai.steps import ready, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
 from tests.support.outage import Outage
@@ -24,13 +24,13 @@ LONG = "x" * 1000
 
 @pytest.mark.parametrize("options", [{}, {"keep_last": 2}, {"ttl": 3600}], ids=str)
 @pytest.mark.parametrize("kind", CHANNELS)
-def test_workers_take_turns_though_one_clock_is_behind(worker, kind, options):
+def test_workers_take_turns_though_their_clocks_disagree(worker, kind, options):
     graphs, expected = [echo_graph(worker(**options), kind) for _ in range(2)], []
     for turn in range(10):
-        with clock_off_by(-300 * (turn % 2)):
+        with clock_off_by((300, -300)[turn % 2]):
             say(graphs[turn % 2], f"{turn}{LONG}")
             say(graphs[turn % 2], "ask")
-        with clock_off_by(-300 * (1 - turn % 2)):
+        with clock_off_by((-300, 300)[turn % 2]):
             graphs[1 - turn % 2].invoke(Command(resume="yes"), thread())
         expected += [f"{turn}{LONG}", f"re: {turn}{LONG}", "ask", "re: yes"]
     assert [said(graph) for graph in (*graphs, echo_graph(worker(**options), kind))] == [
@@ -100,13 +100,14 @@ def test_a_put_that_crosses_a_rivals_put_and_prune_is_whole(worker, monkeypatch)
     head = put(one, thread(), {"items": [LONG]})
 
     def rival():
-        with clock_off_by(-300):
+        with clock_off_by(-300):  # so that its checkpoint is not the latest
             other.get_tuple(head)
             put(other, head, {"items": ["y" * 1000]})
         other.prune(["t"])
 
     crossing(one, monkeypatch, rival)
-    put(one, head, {"items": [LONG, LONG]})
+    with clock_off_by(300):
+        put(one, head, {"items": [LONG, LONG]})
     assert worker().get(thread())["channel_values"] == {"items": [LONG, LONG]}
 
 
@@ -231,3 +232,55 @@ def test_a_holder_is_told_that_it_lost_the_lock(worker, cassandra, prefix, monke
     time.sleep(1.1)
     with pytest.raises(StorageError, match="another worker may have held it"):
         run(lease.release())
+
+
+@pytest.mark.timeout(60)
+def test_catching_up_a_transcript_ends_though_another_worker_moves_on(
+    worker, on_cassandra, monkeypatch
+):
+    memory, bare = on_cassandra.memory(), echo_graph(worker())
+    say(bare, "one")
+    rows = memory._storage.rows
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        say(bare, "two")
+        return rows(*arguments)
+
+    monkeypatch.setattr(memory._storage, "rows", overtaken)
+    worker(history=memory).prune(["t"])
+    assert said(echo_graph(worker(history=memory))) == ["one", "re: one", "two", "re: two"]
+    assert texts(memory("t").messages) == ["one", "re: one", "two", "re: two"]
+
+
+def test_a_failed_put_that_lands_late_does_not_hide_a_slow_clocks_turn(worker, monkeypatch):
+    one, held = worker(), []
+    at = put(one, thread(), {"text": "first"})
+    with monkeypatch.context() as patch:
+        patch.setattr(one._database, "write", lambda calls: ready(held.append(calls)))
+        put(one, at, {"text": "timed out"})
+    time.sleep(0.1)
+    with clock_off_by(-300):
+        slow = worker()
+        put(slow, slow.get_tuple(thread()).config, {"text": "acknowledged"})
+    run(one._database.write(*held))
+    assert worker().get(thread())["channel_values"] == {"text": "acknowledged"}
+
+
+def test_a_turn_that_begins_during_a_delete_does_not_bring_the_thread_back(
+    worker, on_cassandra, monkeypatch
+):
+    memory = on_cassandra.memory()
+    one, other = worker(history=memory), worker(history=memory)
+    say(echo_graph(one), "private")
+    erase = one._storage.erase
+
+    def then_a_turn(*arguments):
+        yield from erase(*arguments)
+        say(echo_graph(other), "new")
+
+    monkeypatch.setattr(one._storage, "erase", then_a_turn)
+    one.delete_thread("t")
+    kept = [found.checkpoint["channel_values"] for found in worker().list(thread())]
+    assert kept
+    assert "private" not in str([kept, memory("t").messages])

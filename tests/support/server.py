@@ -199,7 +199,8 @@ class Servers:
             "cassandra-foreground": "yes",
             "cassandra.config": (home / "cassandra.yaml").as_uri(),
             "cassandra.storagedir": home,
-            "cassandra.skip_wait_for_gossip_to_settle": 0,
+            # A node that takes clients before it sees its peers tells them that all are down.
+            "cassandra.skip_wait_for_gossip_to_settle": 0 if self.nodes == 1 else -1,
             "cassandra.ring_delay_ms": 1000,
             "cassandra.superuser_setup_delay_ms": 0,
             "cassandra.system_auth.default_rf": self.nodes,
