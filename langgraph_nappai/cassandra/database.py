@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import random
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ Rows: TypeAlias = list[tuple[Any, ...]]
 BATCH_BYTES = 256 * 1024
 ALL = 2**31 - 1  # the LIMIT that limits nothing
 _LONGEST_TTL = 10 * 365 * 86400  # Cassandra cannot store an expiry after January 2038
-_SETUP_TIMEOUT = 3
+_CONDITIONAL_TIMEOUT = 3
 
 
 def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
@@ -91,6 +92,7 @@ class Database:
         self._pid = os.getpid()
         self._link: Future[_Link] | None = None
         self._closed = False
+        self._silent_node: Any = None
 
     @property
     def role(self) -> str:
@@ -147,12 +149,11 @@ class Database:
         self, session: Session, statement: Any, cursor: bytes | None
     ) -> Steps[tuple[Rows, bytes | None]]:
         pause = 0.005
-        # A conditional write has no second request to get around a frozen node.
-        patience = {} if statement.is_idempotent else {"timeout": _SETUP_TIMEOUT}
+        route = {} if statement.is_idempotent else self._conditional_route(session)
         while True:
             answer = promise()
             try:
-                request = session.execute_async(statement, paging_state=cursor, **patience)
+                request = session.execute_async(statement, paging_state=cursor, **route)
                 request.add_callbacks(
                     _settle,
                     _settle,
@@ -162,12 +163,24 @@ class Database:
                 )
                 rows = yield from outcome(answer)
             except Exception as error:
+                if route and isinstance(error, OperationTimedOut):
+                    self._silent_node = error.last_host
                 if pause > 4 or not any(isinstance(e, ConnectionBusy) for e in _causes(error)):
                     raise self._explained("a Cassandra request failed", error) from error
                 yield from sleep(pause)  # the socket is full of earlier requests
                 pause *= 2
             else:
                 return rows or [], request.result().paging_state if request.has_more_pages else None
+
+    def _conditional_route(self, session: Session) -> dict[str, Any]:
+        """No speculative request takes a conditional write around a frozen node; its retry must."""
+        silent = self._silent_node
+        others = silent and [
+            host
+            for host in _nodes_up(session)
+            if host != silent and host.datacenter == silent.datacenter
+        ]
+        return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
 
     def _linking(self) -> Future[_Link]:
         if self._pid != os.getpid():
@@ -205,8 +218,8 @@ class Database:
 
         def create(cql: str) -> None:
             # Workers that start at once all ask one node. Two nodes would make two tables.
-            nodes = [host for host in session.get_pool_state() if host.is_up]
-            session.execute(cql, host=min(nodes, key=lambda h: str(h.host_id)), timeout=30)
+            first = min(_nodes_up(session), key=lambda host: str(host.host_id))
+            session.execute(cql, host=first, timeout=30)
 
         schema.ensure(keyspace, list(self._tables.values()), query, create)
         names = {key: table.qualified(keyspace) for key, table in self._tables.items()}
@@ -277,6 +290,10 @@ def _prepare(session: Session, cql: str) -> Any:
         except (InvalidRequest, OperationTimedOut):
             time.sleep(0.5)
     return session.prepare(cql)
+
+
+def _nodes_up(session: Session) -> list[Any]:
+    return [host for host in session.get_pool_state() if host.is_up]
 
 
 def _causes(error: BaseException) -> list[BaseException]:
