@@ -1,0 +1,134 @@
+"""Workers share chats on three nodes while things break. NAPPAI_ROUNDS repeats the faults."""
+
+import contextlib
+import os
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, StorageError
+from tests.support.graphs import thread
+from tests.support.tables import scratch_keyspace
+from tests.trials import chat
+from tests.trials.crew import Crew
+from tests.trials.journal import Journal
+
+pytestmark = [pytest.mark.trial, pytest.mark.timeout(3600)]
+
+ROUNDS = int(os.environ.get("NAPPAI_ROUNDS", 1))
+WORKERS = ("sync", "async", "late")  # the last one's clock is five minutes behind
+
+
+def failures(events):
+    """A run is meant to fail if its thread is deleted under it, or just as it is resumed."""
+    deletes = [event for event in events if event.action == "delete"]
+
+    def is_excused(event):
+        crossed = (d.thread for d in deletes if d.began < event.ended and event.began < d.ended)
+        return event.error.startswith("ThreadDeletedError") or (
+            event.thread in crossed and not event.error.startswith("StorageError")
+        )
+
+    return [event for event in events if event.error and not is_excused(event)]
+
+
+@contextlib.contextmanager
+def phase(crew, name, may_fail=False):
+    began = time.monotonic()
+    yield
+    crew.work(10)
+    events = crew.events(began)
+    turns = [e.ended - e.began for e in events if e.action == "turn" and not e.error]
+    print(f"{name}: {len(turns)} turns, slowest {max(turns):.1f} s, {len(failures(events))} failed")
+    for failure in failures(events):
+        assert may_fail, failure
+        assert failure.error.startswith("StorageError"), failure
+
+
+def survive_one_round(servers, crew, saver, node, other):
+    with phase(crew, f"node {node} killed, then back"):
+        servers.kill(node)
+        crew.work(20)
+        servers.start(node)
+    with phase(crew, f"node {other} frozen, then thawed"):
+        servers.freeze(other)
+        crew.start("newcomer")
+        time.sleep(25)  # past the point where the driver and the other nodes give it up
+        crew.work(10)
+        servers.thaw(other)
+    with phase(crew, "quorum lost, then back", may_fail=True):
+        servers.freeze(node)
+        servers.kill(other)
+        for _ in range(2):
+            asked = time.monotonic()
+            with pytest.raises(StorageError, match="a Cassandra request failed") as failure:
+                saver.get_thread("any")
+            print(f"  after {time.monotonic() - asked:.1f} s: {failure.value}"[:160])
+        servers.thaw(node)
+        servers.start(other)
+        crew.work(10)
+    with phase(crew, "workers killed"):
+        crew.kill("newcomer")
+        for name in WORKERS:
+            time.sleep(random.random())
+            crew.kill(name)
+            crew.start(name)
+            crew.work(2)
+    assert saver.get_thread("any") is None
+
+
+def test_nothing_acknowledged_is_lost(launcher, tmp_path):
+    with (
+        launcher(nodes=3, durable=True) as servers,
+        scratch_keyspace(servers.credential(), replicas=3) as keyspace,
+        CassandraCheckpointer(keyspace.credential) as saver,
+        Crew(keyspace, tmp_path) as crew,
+    ):
+        with phase(crew, "all start at once on an empty keyspace"):
+            crew.start(*WORKERS, "janitor")
+        assert saver.get_thread("any") is None
+        for round in range(ROUNDS):
+            survive_one_round(servers, crew, saver, round % 3 + 1, (round + 1) % 3 + 1)
+        crew.stop()
+        print(Counter((e.action, e.error and e.error.partition(":")[0]) for e in crew.events()))
+        assert crew.check() == []
+
+
+def test_the_checker_finds_each_way_in_which_a_store_is_broken(cassandra, tmp_path):
+    with (
+        scratch_keyspace(cassandra.credential) as keyspace,
+        CassandraCheckpointer(keyspace.credential) as saver,
+        CassandraChatMemory(keyspace.credential) as memory,
+        Crew(keyspace, tmp_path) as crew,
+    ):
+        crew.start("sync")
+        crew.wait_until(
+            lambda events: all(sum(e.thread == t for e in events) > 4 for t in chat.THREADS[:5]),
+            "turns",
+        )
+        crew.stop()
+        assert crew.check() == []
+
+        lost, torn, doubled, reordered, undeleted = chat.THREADS[:5]
+        rows = f"{keyspace.name}.nappai_rows"
+        later = f"USING TIMESTAMP {time.time_ns() // 1000 + 10**6} WHERE owner = %s AND section"
+        third = list(saver.list(thread(lost, checkpoint_ns="")))[-3].checkpoint["id"]
+        keyspace.session.execute(
+            f"DELETE FROM {rows} {later} = 'c' AND id > %s AND id < 'z'", [f"t{lost}", third]
+        )
+        keyspace.session.execute(f"DELETE FROM {rows} {later} >= 'p'", [f"t{torn}"])
+        memory(doubled).add_messages(memory(doubled).messages[:1])
+        messages = memory(reordered).messages
+        memory(reordered).clear()
+        memory(reordered).add_messages([*messages[4:8], *messages[:4], *messages[8:]])
+        Journal(crew.journals, "janitor").note("delete", undeleted, time.monotonic())
+
+        assert set(crew.check()) >= {
+            f"{lost}: state lost",
+            f"{torn}: unreadable: a piece of thread {torn!r} is missing",
+            f"{doubled}: transcript duplicated",
+            f"{reordered}: transcript out of order",
+            f"{undeleted}: state back after a delete",
+        }
