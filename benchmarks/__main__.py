@@ -1,0 +1,33 @@
+"""Prints the tables of docs/benchmarks.md, and draws its plots."""
+
+import argparse
+import contextlib
+import functools
+from pathlib import Path
+
+from benchmarks import cassandra, chat, peers, ram
+from tests.support.server import any_server
+from tests.support.tables import Keyspace, scratch_keyspace
+
+PARTS = ("ram", "chat", "cassandra", "peers")
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
+parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for the plots")
+arguments = parser.parse_args()
+arguments.plots.mkdir(parents=True, exist_ok=True)
+
+with contextlib.ExitStack() as stack:
+
+    @functools.cache
+    def keyspace() -> Keyspace:
+        return stack.enter_context(scratch_keyspace(stack.enter_context(any_server())))
+
+    if "ram" in arguments.only:
+        ram.main()
+    if "chat" in arguments.only:
+        chat.main(keyspace())
+    if "cassandra" in arguments.only:
+        cassandra.main(keyspace())
+    if "peers" in arguments.only:
+        peers.main(keyspace(), arguments.plots)
