@@ -1,0 +1,99 @@
+"""The examples, and the code in the README and the docs, run as a user runs them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.tables import scratch_keyspace
+
+PROJECT = Path(__file__).parents[1]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+def output(*arguments, **environment):
+    foreign = ("CASSANDRA_CONTACT_POINTS", "ASTRA_", "NAPPAI_MODEL")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=kept | environment,
+        cwd=PROJECT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.fixture(scope="module")
+def on_a_server(cassandra):
+    with scratch_keyspace(cassandra.credential) as keyspace:
+        yield keyspace.environment()
+
+
+@pytest.fixture(params=["InMemory", "Cassandra"])
+def either_way(request):
+    return request.getfixturevalue("on_a_server") if request.param == "Cassandra" else {}
+
+
+def test_support_agent(either_way):
+    memory = "CassandraChatMemory" if either_way else "InMemoryChatMemory"
+    assert output("examples/support_agent.py", **either_way) == [
+        "waiting for approval: refund {'order': 42}",
+        "approved, but the run failed",
+        "retrying after: ConnectionError('the bank did not answer')",
+        "Done: order 42 is refunded.",
+        "after a restart: You asked: Please refund order 42.",
+        f"{memory} holds human ai tool ai human ai",
+    ]
+
+
+def test_retry_from_saved_state():
+    assert output("examples/retry_from_saved_state.py") == [
+        "ana: the network timed out; retried from the saved step, total 30",
+        "luis: the network timed out; retried from the saved step, total 70",
+    ]
+
+
+def test_archive_sessions(either_way):
+    assert output("examples/archive_sessions.py", **either_way) == [
+        "after archiving: ['new']",
+        "after restoring: ['new', 'old']",
+        "old: ['Where is my order?', 'It ships today.']",
+    ]
+
+
+def test_resume_anywhere_runs_no_finished_step_again(on_a_server):
+    assert output("examples/resume_anywhere.py", **on_a_server) == [
+        "book: reserved",
+        "its worker ended with SIGKILL",
+        "piano: reserved",
+        "piano: charged",
+        "its worker ended with SIGKILL",
+        "found a thread that is pending",
+        "book: charged",
+        "book: shipped",
+        "found a thread that is interrupted",
+        "piano: shipped",
+    ]
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_a_pages_code_prints_what_its_comments_say(page, request):
+    code = code_of(page)
+    environment = request.getfixturevalue("on_a_server") if "Cassandra" in code else {}
+    promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert output("-c", code, **environment) == promised
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#:]+)[^):]*\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
