@@ -85,7 +85,7 @@ def test_resume_anywhere_runs_no_finished_step_again(on_a_server):
     ]
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_prints_what_its_comments_say(page, request):
     code = code_of(page)
     environment = request.getfixturevalue("on_a_server") if "Cassandra" in code else {}
