@@ -90,18 +90,21 @@ def unpack(data: bytes, serde: SerializerProtocol) -> list[Any]:
 def rebuild(entries: list[Any], serde: SerializerProtocol) -> list[Any]:
     items = []
     assign = object.__setattr__
+    # A set for each message would be a fifth of a saver's work. One that already names every
+    # field can serve a whole list: a name added to it changes no other message's data.
+    fields_of = {cls: fields.copy() for cls, fields in _FIELDS.items()}
     for entry in entries:
         if type(entry) is not dict:
             items.append(serde.loads_typed((entry[0], entry[1]))[0])
             continue
         cls = _CLASSES[entry["type"]]
-        fields = _FIELDS[cls]
+        fields = fields_of[cls]
         if entry.keys() != fields:  # stored by a LangChain with other fields
             items.append(cls(**entry))
             continue
         message = object.__new__(cls)
         assign(message, "__dict__", entry)
-        assign(message, "__pydantic_fields_set__", fields.copy())
+        assign(message, "__pydantic_fields_set__", fields)
         assign(message, "__pydantic_extra__", {})
         assign(message, "__pydantic_private__", None)
         items.append(message)

@@ -103,6 +103,17 @@ def test_a_rebuilt_message_is_a_whole_model():
     assert second.__getstate__() == slow.__getstate__()
 
 
+def test_changing_one_rebuilt_message_leaves_its_neighbour_alone():
+    codec = Codec(SERDE)
+    value, _ = codec.pack_channel([AIMessage("x", id="1"), AIMessage("y", id="2")], None)
+    changed_one, neighbour = codec.unpack(value)
+    before = neighbour.model_dump(exclude_unset=True)
+    changed_one.additional_kwargs["a"] = changed_one.extra = changed_one.name = "new"
+    assert neighbour == AIMessage("y", id="2")
+    assert neighbour.model_dump(exclude_unset=True) == before
+    assert changed_one.model_dump(exclude_unset=True)["extra"] == "new"
+
+
 @pytest.mark.parametrize("serde", [SERDE, ENCRYPTED, JsonSerializer()])
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 20), st.lists(text, max_size=8))))
 def test_no_version_is_changed_by_a_later_one(serde, steps):
