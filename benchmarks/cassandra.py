@@ -69,7 +69,7 @@ def compare(makers: list[Maker]) -> Iterator[list[str]]:
 
     with asyncio.Runner() as loop:
         medians(60, *(functools.partial(blocking, saver, 5) for saver in savers))  # warm up
-        for turns, rounds in ((5, 31), (50, 5), (200, 3)):
+        for turns, rounds in ((5, 31), (50, 11), (200, 5)):
             for mode, run in (("sync", blocking), ("async", awaiting)):
                 times = medians(rounds, *(functools.partial(run, s, turns) for s in savers))
                 yield row(f"Whole run, {turns} turns, {mode}", duration, *times)

@@ -9,6 +9,7 @@ from typing import Any
 from cassandra import ConsistencyLevel
 from cassandra.auth import PlainTextAuthProvider
 from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile
+from cassandra.policies import DCAwareRoundRobinPolicy, TokenAwarePolicy
 from langchain_core.messages import HumanMessage
 
 from benchmarks.report import duration, medians, table, timed
@@ -26,7 +27,8 @@ def peer_cluster(keyspace: Keyspace, nodelay: bool = True, kind: type = Cluster)
     """The driver as a peer's user sets it up, with our consistency, protocol and socket."""
     credential, ours = keyspace.credential, for_cluster({})
     login = credential.username and PlainTextAuthProvider(credential.username, credential.password)
-    profile = ExecutionProfile(consistency_level=ConsistencyLevel.LOCAL_QUORUM)
+    routing = TokenAwarePolicy(DCAwareRoundRobinPolicy())
+    profile = ExecutionProfile(routing, consistency_level=ConsistencyLevel.LOCAL_QUORUM)
     return kind(
         [(host, port or 9042) for host, port in credential._hosts()],
         auth_provider=login,

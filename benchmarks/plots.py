@@ -29,7 +29,7 @@ def _panels(path: Path, label: str, scale: str, groups: dict[str, dict[str, Any]
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(groups), sharey=True)
+    panels = figure.subplots(1, len(groups), sharey=scale == "log")
     for panel, (title, lines) in zip(panels, groups.items(), strict=True):
         for name, points in lines.items():
             style = "-" if "Checkpointer" in name else "--"

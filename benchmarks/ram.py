@@ -83,7 +83,7 @@ def support_chat() -> Iterator[list[str]]:
 
     for turns in (20, 200):
         yield [*row(f"Memory after {turns} turns", megabytes, *compare(1, memory_after, turns)), ""]
-    for turns, rounds in ((50, 9), (200, 3)):
+    for turns, rounds in ((50, 15), (200, 5)):
         cpu = compare(rounds, cpu_inside, turns)
         yield [*row(f"CPU inside the saver, {turns} turns", duration, *cpu), ""]
         *both, limit = compare(rounds, whole_run, turns, limit=True)

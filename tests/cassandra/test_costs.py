@@ -132,6 +132,7 @@ def test_a_replaced_named_state_leaves_no_chunks(worker, cassandra, prefix):
         assert len(stored(cassandra, prefix)["shared"]) == size // 2**18 + 1
 
 
+@pytest.mark.slow
 def test_a_thread_pruned_at_each_of_5000_steps_reads_without_warnings(worker, cassandra, prefix):
     saver, at = worker(keep_last=1), thread()
     for step in range(5000):

@@ -1,5 +1,6 @@
 """`history=` where it takes a database to show: cost, real restarts, and the incumbent's rows."""
 
+import pytest
 from langchain_community.chat_message_histories import CassandraChatMessageHistory
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
@@ -9,6 +10,7 @@ from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.tables import clock_off_by, watching
 
 
+@pytest.mark.slow
 def test_a_warm_turn_costs_the_same_at_turn_1000_as_at_turn_10(on_cassandra):
     memory = on_cassandra.memory()
     graph = echo_graph(InMemoryCheckpointer(history=memory, keep_last=1))
