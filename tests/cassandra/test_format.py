@@ -34,7 +34,7 @@ LONG = "a long message " * 200
 STATE = {
     "pair": (1, Decimal("2.50")),
     3: {datetime(2024, 5, 20, tzinfo=UTC)},
-    "m": HumanMessage("m"),
+    "m": HumanMessage("m", id="lc_cf9da605-e9a2-4977-8f29-395bfa5d1478"),
 }
 DUMPS = Path(__file__).parent / "dumps"
 
