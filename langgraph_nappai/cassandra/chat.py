@@ -40,11 +40,11 @@ _STATEMENTS = (ROWS, STAMPS, MARKS, CLEARED, PUT_ROW, PUT_MARK, DELETE_ROWS, DEL
 class CassandraChatStorage(ChatStorage):
     def __init__(self, database: Database, table: str, ttl: int) -> None:
         self._database = database
-        self._table = table
+        self.name = table
         self._ttl = ttl or UNSET_VALUE  # which leaves a table's default_time_to_live in force
 
     def describe(self) -> tuple[str, str]:
-        return self._database.role, f"{self._database.keyspace}.{self._table}"
+        return self._database.role, f"{self._database.keyspace}.{self.name}"
 
     def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
         found = yield from self._database.query(

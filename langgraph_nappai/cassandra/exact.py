@@ -16,6 +16,7 @@ from itertools import chain
 from typing import Any
 from uuid import UUID
 
+from langchain_core.messages.base import TextAccessor
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from pydantic import BaseModel
 
@@ -38,6 +39,7 @@ _BUILT_IN: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[[list[Any]]
         lambda v: [v.encode(errors="surrogatepass")],
         lambda p: p[0].decode(errors="surrogatepass"),
     ),
+    TextAccessor: (lambda v: [str(v)], lambda p: TextAccessor(*p)),  # a message's `text`
     list: (iter, list),
     tuple: (iter, tuple),
     set: (iter, set),

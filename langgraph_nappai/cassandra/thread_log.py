@@ -150,10 +150,10 @@ class CassandraLog(ThreadReader):
         remaining = run_listings(self.thread_id, ns, (entry.record for entry in kept))
         yield from self._index.remove(at, self._listings({ns: entries}) - remaining)
 
-    def note_mirrored(self, id: str) -> Steps[None]:
+    def note_mirrored(self, note: str) -> Steps[None]:
         at = self.facts.tick()
-        yield from self._database.write([self.facts.fact(at, MIRRORED, id)])
-        self.facts.learn(MIRRORED, id, at)
+        yield from self._database.write([self.facts.fact(at, MIRRORED, note)])
+        self.facts.learn(MIRRORED, note, at)
         self.mirrored = self.facts.note(MIRRORED)
 
     def erase(self, deleted_up_to: str | None) -> Steps[None]:

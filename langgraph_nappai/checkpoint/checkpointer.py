@@ -43,6 +43,8 @@ class Checkpointer(Saver, Closing):
         limit: inputs.Count | None = None,
     ) -> Steps[list[ThreadInfo]]:
         """Threads with this status and these metadata values, the last written first."""
+        if filter and not isinstance(filter, Mapping):
+            raise TypeError(f"filter must be a dict, not {type(filter).__name__}")
         wanted = None if inputs.is_blank(status) else parse_status(str(status))
         most = inputs.optional_count(limit, "limit")
         thread_ids = yield from self._storage.thread_ids(wanted, None if filter else most)

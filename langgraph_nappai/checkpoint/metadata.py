@@ -24,6 +24,8 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
 class MetadataRules:
     def __init__(self, secret_names: Iterable[str]) -> None:
+        if not isinstance(secret_names, Iterable):
+            raise TypeError("secret_names must be a list of names; write [] for none")
         names = secret_names.split(",") if isinstance(secret_names, str) else secret_names
         self._secrets = {"".join(_WORD.findall(name)).lower() for name in names}
         self._is_safe = functools.lru_cache(1024)(self._judge)
@@ -61,7 +63,7 @@ def gather(
 def thread_matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     """Equality on each key, where `7` and `"7"`, or a UUID and its text, are one value."""
     return all(
-        metadata.get(key) == value or _as_id(metadata.get(key)) == _as_id(value)
+        key in metadata and (metadata[key] == value or _as_id(metadata[key]) == _as_id(value))
         for key, value in wanted.items()
     )
 

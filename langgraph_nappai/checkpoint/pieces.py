@@ -188,4 +188,7 @@ class Cutter:
         assert blob is not None, "storage fills a value before it is opened"
         if self._cipher is None:
             raise StorageError("this data is encrypted: pass its EncryptedSerializer as serde")
-        return self._cipher.decrypt(*blob)
+        try:
+            return self._cipher.decrypt(*blob)
+        except ValueError as error:
+            raise StorageError("cannot decrypt: this data was stored with another key") from error

@@ -331,9 +331,9 @@ class Saver(BaseCheckpointSaver[Any]):
 
     def _unmirrored(self, log: ThreadLog) -> str | None:
         """The id from which checkpoints must stay, as the transcript has yet to see them."""
-        if self._mirror is None or log.head is None or log.mirrored == log.head.id:
+        if self._mirror is None or self._mirror.in_step(log):
             return None
-        return log.mirrored or ""
+        return self._mirror.position(log) or ""
 
     get_tuple, aget_tuple = twins(_get_tuple)
     put, aput = twins(_put)

@@ -44,7 +44,7 @@ class ThreadLog(ABC):
         self.deleted_up_to = deleted_up_to  # a checkpoint id made at the latest delete
         self.head: Record | None = None  # the newest visible root checkpoint, as last seen
         self.namespaces: tuple[str, ...] = ()  # of subgraphs that outlive a single call
-        self.mirrored: str | None = None  # the checkpoint that the transcript is in step with
+        self.mirrored: str | None = None  # which checkpoint which transcript is in step with
         self.ledger: Any = None  # what the mirror knows of the transcript; lives as the log does
         self.stamp = 0
         self.gone = False
@@ -102,7 +102,7 @@ class ThreadLog(ABC):
         """Remove entries, and the pieces that no kept entry uses."""
 
     @abstractmethod
-    def note_mirrored(self, id: str) -> Steps[None]:
+    def note_mirrored(self, note: str) -> Steps[None]:
         """Set `mirrored`, or raise `OutdatedError`."""
 
 

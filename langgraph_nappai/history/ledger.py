@@ -39,7 +39,7 @@ class Slot:
 class Ledger:
     def __init__(self, transcript: Transcript, noted: str | None) -> None:
         self.transcript = transcript
-        self.noted = noted  # the thread's `mirrored` that this ledger goes with
+        self.noted = noted  # the mirror's position that this ledger goes with
         self.cursor = noted  # the checkpoint whose messages `state` lists
         self.state: dict[str, bytes] = {}
         self.length: int | None = 0  # of that list, or None if an append is not enough

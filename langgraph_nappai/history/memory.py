@@ -83,7 +83,8 @@ class ChatHistory(BaseChatMessageHistory):
 
     def _add_messages(self, messages: Sequence[Any]) -> Steps[None]:
         """Append messages in order. If one cannot be stored, none is."""
-        if isinstance(messages, BaseMessage | str | dict):
+        is_pair = isinstance(messages, tuple) and [*map(type, messages)] == [str, str]
+        if is_pair or isinstance(messages, BaseMessage | str | dict):
             raise TypeError("add_messages takes a list; use add_message for a single message")
         bodies = [rows.encode(one, f"messages[{index}]") for index, one in enumerate(messages)]
         if not bodies:

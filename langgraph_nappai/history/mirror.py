@@ -47,12 +47,17 @@ class Step(NamedTuple):
 
 class Mirror:
     def __init__(self, factory: HistoryFactory, key: str, storage: Storage) -> None:
+        if ChatMemory in getattr(factory, "__mro__", ()):
+            raise TypeError("history must be an instance of a chat memory, not its class")
+        if not isinstance(key, str):
+            raise TypeError(f"messages_key must be a string, not {type(key).__name__}")
         if not callable(factory):
             raise TypeError(
                 "history must be a chat memory, or a function from a session id to its history, "
                 f"not a {type(factory).__name__}"
             )
         self._factory = factory
+        self._name = factory._storage.name if isinstance(factory, ChatMemory) else "other:"
         self._key = key.strip()
         self._storage = storage
         self._turns = Turnstile()
@@ -61,6 +66,17 @@ class Mirror:
         self._guard = threading.Lock()
         self._timer: threading.Timer | None = None
         self._closed = False
+
+    def position(self, log: ThreadLog) -> str | None:
+        """The checkpoint that the transcript is in step with.
+
+        What went to another memory does not count: here its absence would pass for a clear.
+        """
+        name, _, id = (log.mirrored or "").partition(" ")
+        return id if name == self._name else None
+
+    def in_step(self, log: ThreadLog) -> bool:
+        return log.head is None or self.position(log) == log.head.id
 
     def store(self, codec: Codec, log: ThreadLog, put: Put) -> Steps[None]:
         """Store a root checkpoint, then mirror it."""
@@ -95,7 +111,7 @@ class Mirror:
         steps = self._refresh(codec, log, entry)
         if entry is None:  # nothing to fall back on, and the thread must not start empty
             yield from self._in_turn(log.thread_id, steps)
-        elif not (yield from self._leniently(log, steps)) and not _in_step(log):
+        elif not (yield from self._leniently(log, steps)) and not self.in_step(log):
             self._put_off(codec, log.thread_id)
         if log.head is (entry and entry.record):
             return log, entry
@@ -139,9 +155,9 @@ class Mirror:
         return DONE if was_closed else self.flush()
 
     def _sync(self, codec: Codec, log: ThreadLog, step: Step | None) -> Steps[None]:
-        while (head := log.head) and not log.gone and (step or not _in_step(log)):
+        while (head := log.head) and not log.gone and (step or not self.in_step(log)):
             ledger = log.ledger
-            if ledger is None or ledger.noted != log.mirrored:
+            if ledger is None or ledger.noted != self.position(log):
                 ledger, _ = yield from self._load(codec, log)
             yield from ledger.send()
             if step and self._try_append(ledger, step):
@@ -183,7 +199,7 @@ class Mirror:
         ledger = log.ledger
         if (
             ledger is not None
-            and ledger.noted == log.mirrored
+            and ledger.noted == self.position(log)
             and ledger.put_off in ((), moment)
             and not (yield from ledger.has_changed())
         ):
@@ -214,8 +230,8 @@ class Mirror:
         if old is not None:
             yield from old.send()
         transcript = old.transcript if old else (yield from self._open(log.thread_id))
-        ledger = Ledger(transcript, log.mirrored)
-        base = (yield from log.recall(ROOT, log.mirrored)) if log.mirrored else None
+        ledger = Ledger(transcript, self.position(log))
+        base = (yield from log.recall(ROOT, ledger.noted)) if ledger.noted else None
         state = yield from channel.stored(codec, log, base and base.record, self._key)
         items = describe(state)
         known = {item.digest: message for item, message in zip(items, state, strict=True)}
@@ -234,7 +250,7 @@ class Mirror:
         return ledger, news
 
     def _note(self, log: ThreadLog, ledger: Ledger, id: str) -> Steps[None]:
-        yield from log.note_mirrored(id)
+        yield from log.note_mirrored(f"{self._name} {id}")
         ledger.noted = id
 
     def _open(self, thread_id: str) -> Steps[Transcript]:
@@ -295,10 +311,6 @@ class Mirror:
         finally:
             self._timer = None
             self._retry_after(min(2 * pause, _LONGEST_PAUSE))
-
-
-def _in_step(log: ThreadLog) -> bool:
-    return log.head is None or log.mirrored == log.head.id
 
 
 def _recall_changes(

@@ -25,6 +25,8 @@ class Change(NamedTuple):
 class ChatStorage(ABC):
     """Lists of rows come newest first."""
 
+    name: str  # the same wherever the same transcripts are found
+
     @abstractmethod
     def describe(self) -> tuple[str, str]:
         """The role and the table, for the audit log."""

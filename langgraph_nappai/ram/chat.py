@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from bisect import bisect_left, insort
@@ -62,6 +63,7 @@ class _Table:
 
 class RamChatStorage(ChatStorage):
     def __init__(self, ttl: float | None) -> None:
+        self.name = f"ram:{os.urandom(8).hex()}"
         self._guard = threading.Lock()
         self._rows, self._marks = _Table(ttl), _Table(ttl)
 

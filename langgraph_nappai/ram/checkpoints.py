@@ -134,8 +134,8 @@ class RamLog(ThreadLog):
                 self._storage.remove(self)
         return DONE
 
-    def note_mirrored(self, id: str) -> Steps[None]:
-        self.mirrored = id
+    def note_mirrored(self, note: str) -> Steps[None]:
+        self.mirrored = note
         return DONE
 
     def run_ids(self) -> set[str]:

@@ -3,8 +3,9 @@
 import pytest
 from langchain_community.chat_message_histories import CassandraChatMessageHistory
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langgraph.types import Command
 
-from langgraph_nappai import InMemoryCheckpointer
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from tests.cassandra.test_connection import run_program
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.tables import clock_off_by, watching
@@ -75,3 +76,24 @@ def test_a_worker_with_a_slow_clock_writes_after_what_it_read(on_cassandra):
         changes = [HumanMessage("edited", id="2"), RemoveMessage("re-2")]
         slow.update_state(thread(), {"messages": changes})
     assert said(worker()) == ["one", "re: one", "edited", "three", "re: three"]
+
+
+@pytest.mark.parametrize("keep_last", [None, 1])
+def test_a_memory_that_never_had_the_thread_is_filled_from_it(worker, make_memory, keep_last):
+    memories = [make_memory(), make_memory()]
+    graphs = [echo_graph(worker(history=one, keep_last=keep_last)) for one in memories]
+    expected = []
+    for turn in range(4):
+        assert said(graphs[turn % 2]) == expected
+        say(graphs[turn % 2], str(turn))
+        expected += [str(turn), f"re: {turn}"]
+        assert texts(memories[turn % 2]("t").messages) == said(echo_graph(worker())) == expected
+    memories[1]("t").clear()
+    assert said(graphs[1]) == []
+
+
+def test_an_approval_outlives_a_memory_in_ram(worker):
+    say(echo_graph(worker(history=InMemoryChatMemory())), "ask")
+    memory = InMemoryChatMemory()
+    result = echo_graph(worker(history=memory)).invoke(Command(resume="yes"), thread())
+    assert texts(result["messages"]) == texts(memory("t").messages) == ["ask", "re: yes"]

@@ -159,6 +159,8 @@ def test_encrypted_data_needs_its_serializer():
     assert b"private" not in value.edge[1] + value.piece.blob[1]
     with pytest.raises(StorageError, match="encrypted"):
         Codec(SERDE).unpack(value)
+    with pytest.raises(StorageError, match="another key"):
+        Codec(EncryptedSerializer.from_pycryptodome_aes(key=b"x" * 16)).unpack(value)
 
 
 def test_langgraph_makes_its_next_id_after_one_that_was_read(monkeypatch):

@@ -29,6 +29,7 @@ hashables = st.recursive(
     | st.integers(2**63, 2**80)
     | st.floats(allow_nan=False)
     | st.text(st.characters())
+    | st.text().map(lambda text: AIMessage(text).text)
     | st.binary()
     | st.dates()
     | st.times()

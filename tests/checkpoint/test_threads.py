@@ -159,3 +159,16 @@ async def test_a_waiter_that_times_out_or_is_cancelled_leaves_the_lock_usable(sa
         assert not patient.done()
     assert await patient is None
     assert await take(0) is None
+
+
+def test_slips_that_would_hit_the_wrong_threads_or_none(make_saver):
+    saver = make_saver()
+    say(echo_graph(saver), "one")
+    assert saver.list_threads(filter={"user_id": None}) == []
+    [found] = saver.list_threads()
+    with pytest.raises(TypeError, match="ThreadInfo"):
+        saver.delete_thread(found)
+    with pytest.raises(TypeError, match="filter"):
+        saver.list_threads(filter="user_id=1")
+    with pytest.raises(TypeError, match="secret_names"):
+        make_saver(secret_names=None)

@@ -85,8 +85,9 @@ def test_messages_may_be_given_as_langchain_takes_them(memory):
     history.add_user_message("a")
     history.add_messages([("ai", "b"), {"role": "user", "content": "c"}])
     assert [m.type for m in memory(str(uuid.UUID(int=7))).messages] == ["human", "ai", "human"]
-    with pytest.raises(TypeError, match="add_message"):
-        history.add_messages(HumanMessage("d"))
+    for single in (HumanMessage("d"), ("user", "d")):
+        with pytest.raises(TypeError, match="add_message"):
+            history.add_messages(single)
 
 
 def changed(message, **fields):

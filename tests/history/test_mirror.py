@@ -86,6 +86,10 @@ def test_a_graph_without_messages_is_not_passed_over_quietly(make_saver, caplog)
         builder.compile(saver).invoke({"text": ""}, thread())
     with pytest.raises(TypeError, match="chat memory"):
         make_saver(history=InMemoryChatMemory()("one session"))
+    with pytest.raises(TypeError, match="instance"):
+        make_saver(history=InMemoryChatMemory)
+    with pytest.raises(TypeError, match="messages_key"):
+        make_saver(history=InMemoryChatMemory(), messages_key=None)
 
 
 @pytest.mark.parametrize("kind", ["add_messages", TRANSCRIPT])
@@ -207,6 +211,13 @@ def test_a_pruned_or_expired_thread_comes_back(make_saver, memory):
     time.sleep(1.1)
     assert saver.get_thread("t") is None
     assert said(graph) == ONE + TWO
+
+
+def test_a_message_that_expires_leaves_the_state(make_saver, make_memory):
+    graph = echo_graph(make_saver(history=make_memory(ttl=1)))
+    say(graph, "one")
+    time.sleep(1.1)
+    assert said(graph) == []
 
 
 def test_a_copy_gets_a_transcript_and_a_deleted_run_leaves_the_state(make_saver, memory):
