@@ -1,10 +1,7 @@
-"""The storage of a checkpointer on Cassandra, with a bounded cache of the threads in use."""
+"""The storage of a checkpointer on Cassandra."""
 
 from __future__ import annotations
 
-import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,6 +10,7 @@ from langgraph_nappai.cassandra import layout, states
 from langgraph_nappai.cassandra.database import Database
 from langgraph_nappai.cassandra.index import Index
 from langgraph_nappai.cassandra.locks import Lease
+from langgraph_nappai.cassandra.thread_cache import ThreadCache
 from langgraph_nappai.cassandra.thread_log import CassandraLog
 from langgraph_nappai.checkpoint import ids
 from langgraph_nappai.checkpoint.codec import Codec
@@ -26,8 +24,6 @@ from langgraph_nappai.checkpoint.storage import (
 )
 from langgraph_nappai.steps import Steps
 
-CACHED_THREADS = 2000
-CACHED_BYTES = 256 * 1024 * 1024
 _INDEXED = ("interrupted", "error")
 
 
@@ -38,27 +34,27 @@ class CassandraStorage(Storage):
         self._ttl = ttl
         self._always_pruned = always_pruned
         self._index = Index(database, layout.life_of(ttl))
-        self._guard = threading.Lock()
-        self._cache: OrderedDict[str, tuple[CassandraLog, int]] = OrderedDict()
-        self._weight = 0
+        self._cache = ThreadCache()
 
     def open(self, thread_id: str) -> Steps[ThreadLog]:
-        if log := self._cached(thread_id):
-            return self._keep(log)
+        if log := self._cache.get(thread_id):
+            return self._cache.keep(log)
         return (yield from self.read(thread_id, ROOT, None))[0]
 
     def read(
         self, thread_id: str, ns: str, id: str | None, *, use: bool = True
     ) -> Steps[tuple[CassandraLog, Entry | None]]:
         def attempt() -> Steps[tuple[CassandraLog, Entry | None]]:
-            log = self._cached(thread_id)
+            log = self._cache.get(thread_id)
             if log is None:
                 inputs.check_key(thread_id, "thread_id")
-                log = CassandraLog(self._database, thread_id, self._ttl, self._always_pruned)
+                log = CassandraLog(
+                    self._database, thread_id, self._ttl, self._cache.weigh, self._always_pruned
+                )
             entry = yield from log.current(ns, id)
             # A put that timed out may still land. Even a slow clock's next id must be above it.
             ids.advance_to((yield from self._database.server_ticks()))
-            if use and self._keep(log) is not log:
+            if use and self._cache.keep(log) is not log:
                 raise OutdatedError(f"thread {thread_id!r} was opened twice at once")
             return log, entry
 
@@ -70,8 +66,7 @@ class CassandraStorage(Storage):
             try:
                 yield from log.erase(deleted_up_to)
             finally:
-                with self._guard:
-                    self._evict(thread_id)
+                self._cache.evict(thread_id)
 
     def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
         if status in _INDEXED:
@@ -110,32 +105,8 @@ class CassandraStorage(Storage):
         return states.list_keys(self._database, log)
 
     def close(self) -> Steps[None]:
-        with self._guard:
-            self._cache, self._weight = OrderedDict(), 0
+        self._cache.clear()
         return self._database.close()
 
     def _state(self, log: ThreadLog | None, key: str) -> states.NamedState:
         return states.NamedState(self._database, self._ttl, log, key)
-
-    def _cached(self, thread_id: str) -> CassandraLog | None:
-        with self._guard:
-            log, _ = self._cache.get(thread_id, (None, 0))
-            if log and (log.gone or time.monotonic() > log.facts.trusted_until):
-                self._evict(thread_id)
-                return None
-            return log
-
-    def _keep(self, log: CassandraLog) -> CassandraLog:
-        """Count a log as used, unless another one has taken its place; return the one in use."""
-        with self._guard:
-            log = self._evict(log.thread_id) or log
-            self._cache[log.thread_id] = log, (weight := log.weight)
-            self._weight += weight
-            while len(self._cache) > CACHED_THREADS or self._weight > CACHED_BYTES:
-                self._evict(next(iter(self._cache)))
-        return log
-
-    def _evict(self, thread_id: str) -> CassandraLog | None:
-        log, weight = self._cache.pop(thread_id, (None, 0))
-        self._weight -= weight
-        return log

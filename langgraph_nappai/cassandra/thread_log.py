@@ -16,7 +16,7 @@ from langgraph_nappai.cassandra.facts import ALIVE, BORN, CUT, EPOCH, MIRRORED
 from langgraph_nappai.cassandra.index import Index, Listing, run_listings, status_listings
 from langgraph_nappai.cassandra.layout import CHILD, FACTS, HIDDEN, RECORD, ROWS, WRITES, section_of
 from langgraph_nappai.cassandra.piece_cache import pack_piece
-from langgraph_nappai.cassandra.thread_reader import ThreadReader, piece_id
+from langgraph_nappai.cassandra.thread_reader import ThreadReader, Weigh, piece_id
 from langgraph_nappai.cassandra.window import Key, View
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.reading import survey
@@ -44,8 +44,10 @@ def chains_of(ns: str, entries: Iterable[Entry]) -> set[str]:
 
 
 class CassandraLog(ThreadReader):
-    def __init__(self, database: Database, thread_id: str, ttl: int, always_pruned: bool) -> None:
-        super().__init__(database, thread_id, ttl)
+    def __init__(
+        self, database: Database, thread_id: str, ttl: int, weigh: Weigh, always_pruned: bool
+    ) -> None:
+        super().__init__(database, thread_id, ttl, weigh)
         self._index = Index(database, self.facts.life)
         self._always_pruned = always_pruned
         self._grace_until = 0.0
@@ -155,6 +157,7 @@ class CassandraLog(ThreadReader):
         yield from self._database.write([self.facts.fact(at, MIRRORED, note)])
         self.facts.learn(MIRRORED, note, at)
         self.mirrored = self.facts.note(MIRRORED)
+        self.grew()
 
     def erase(self, deleted_up_to: str | None) -> Steps[None]:
         listings = self._listings((yield from survey(self)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from langgraph_nappai.cassandra import layout
@@ -19,16 +19,19 @@ from langgraph_nappai.steps import Steps, together
 _KEYS_PER_PROBE = 100
 _LARGEST_PAGE = 2000
 
+Weigh = Callable[["ThreadReader"], None]
+
 
 def piece_id(end: int) -> str:
     return f"{end:010x}"
 
 
 class ThreadReader(ThreadLog):
-    def __init__(self, database: Database, thread_id: str, ttl: int) -> None:
+    def __init__(self, database: Database, thread_id: str, ttl: int, weigh: Weigh) -> None:
         super().__init__(thread_id, None)
         self.facts = Facts(thread_id, ttl)
         self._database = database
+        self._weigh = weigh
         self._pieces = PieceCache()
         self._window = Window(self._pieces)
         self._since = ""  # no root row below this id can change what the latest is
@@ -36,7 +39,11 @@ class ThreadReader(ThreadLog):
     @property
     def weight(self) -> int:
         """About how many bytes this keeps cached."""
-        return self._pieces.weight + self._window.view.weight
+        ledger: int = self.ledger.weight if self.ledger else 0
+        return self._pieces.weight + self._window.view.weight + ledger
+
+    def grew(self) -> None:
+        self._weigh(self)
 
     def current(self, ns: str, id: str | None) -> Steps[Entry | None]:
         """A visible entry as it is now, by default the latest."""
@@ -107,7 +114,9 @@ class ThreadReader(ThreadLog):
         return (yield from self._fetch(ns, min(top or ANY_ID, ANY_ID), bottom, limit))[:limit]
 
     def fill(self, values: Iterable[Value]) -> Steps[None]:
-        if not (yield from self._pieces.fill(values, self._read_pieces)):
+        whole = yield from self._pieces.fill(values, self._read_pieces)
+        self.grew()
+        if not whole:
             self.forget()
             raise OutdatedError(f"a piece of thread {self.thread_id!r} is missing")
 
@@ -135,6 +144,7 @@ class ThreadReader(ThreadLog):
             view = window.view
             if kept and ns == ROOT and view.floor is not None and top >= view.floor:
                 view.floor = min(view.floor, floor)
+        self.grew()
         return entries
 
     def _reload(self) -> Steps[bool]:
@@ -201,3 +211,4 @@ class ThreadReader(ThreadLog):
             self.stamp = max(self.stamp, self._window.view.stamp)
             top = latest.id if latest else ""
             self._since = max((id for id in (self._since, *checked) if id <= top), default=top)
+        self.grew()

@@ -64,6 +64,9 @@ class ThreadLog(ABC):
     def forget(self) -> None:  # noqa: B027
         """Stop trusting what is cached."""
 
+    def grew(self) -> None:  # noqa: B027
+        """More is cached with this log than before."""
+
     def check_room(self) -> None:  # noqa: B027
         """Raise if a first write to this thread would be refused."""
 

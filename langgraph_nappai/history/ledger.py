@@ -23,6 +23,7 @@ from langgraph_nappai.steps import Steps
 
 FORMAT = 1
 _BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
+_BYTES_PER_SLOT = 500
 
 
 @dataclass(slots=True)
@@ -49,6 +50,11 @@ class Ledger:
         self._unchecked: dict[UUID, int] = {}
         self._clock = 0
         self._unsent: Change | None = None
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes this takes."""
+        return _BYTES_PER_SLOT * len(self._slots)
 
     def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
         """Read the transcript, and return the state that it implies.

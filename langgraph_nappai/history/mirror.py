@@ -241,6 +241,7 @@ class Mirror:
         ledger.adopt(items)
         ledger.put_off = None  # nothing is taken in yet
         log.ledger = ledger
+        log.grew()
         for messages in (view, news := repaired(view)):
             if [(i.key, i.digest) for i in describe(messages)] == [
                 (i.key, i.digest) for i in items

@@ -4,21 +4,22 @@ import os
 import time
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from langgraph_nappai import ThreadDeletedError
 from langgraph_nappai.cassandra import (
     carpool,
-    checkpoints,
     database,
     index,
     layout,
+    thread_cache,
     thread_log,
 )
 from langgraph_nappai.clock import now
 from langgraph_nappai.steps import Wait, run
-from tests.support.graphs import CHANNELS, echo_graph, put, said, say, thread
+from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop
 from tests.support.tables import clock_off_by, watching
 
@@ -94,18 +95,61 @@ def test_a_cold_read_takes_as_many_requests_after_100_turns_as_after_9(worker, k
     assert counts[0] == counts[1] <= 4
 
 
-def test_the_cache_is_bounded(worker, monkeypatch):
-    monkeypatch.setattr(checkpoints, "CACHED_THREADS", 5)
-    monkeypatch.setattr(checkpoints, "CACHED_BYTES", 200_000)
+def test_the_cache_keeps_the_threads_used_last(worker, monkeypatch):
+    monkeypatch.setattr(thread_cache, "CACHED_THREADS", 5)
     saver = worker()
-    graph, cache = echo_graph(saver), saver._storage._cache
+    graph = echo_graph(saver)
     for name in range(8):
         say(graph, "hi", thread(name))
-    assert len(cache) == 5
-    for name in range(8):
-        say(graph, "x" * 20_000, thread(name))
-    assert 0 < len(cache) < 3
-    assert [len(said(graph, thread(name))) for name in range(8)] == [4] * 8
+    assert list(saver._storage._cache._logs) == list("34567")
+    assert [len(said(graph, thread(name))) for name in range(8)] == [2] * 8
+
+
+@pytest.mark.parametrize("way_in", ["put", "put_writes", "get_tuple", "list"])
+def test_the_cache_counts_the_bytes_of_a_threads_last_call(worker, monkeypatch, way_in):
+    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 250_000)
+    saver, other, noise = worker(), worker(), os.urandom(100_000)
+    for name in range(5):
+        if way_in == "put":
+            put(saver, thread(name), {"noise": noise})
+        elif way_in == "put_writes":
+            saver.put_writes(put(saver, thread(name)), [("noise", noise)], "task")
+        elif way_in == "get_tuple":
+            put(other, thread(name), {"noise": noise})
+            assert saver.get_tuple(thread(name)).checkpoint["channel_values"] == {"noise": noise}
+        else:
+            at = put(other, thread(name), {"noise": noise})
+            for _ in range(9):
+                at = put(other, at)
+            saver.get_tuple(thread(name))
+            assert len(list(saver.list(thread(name)))) == 10
+    assert list(saver._storage._cache._logs) == ["3", "4"]
+
+
+def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, monkeypatch):
+    memory = on_cassandra.memory()
+    writer = worker(history=memory, keep_last=1)
+    graph = echo_graph(writer)
+    for name in range(3):
+        memory(name).add_messages([AIMessage("old")] * 200)
+        say(graph, "one", thread(name))
+        graph.update_state(thread(name), {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES)]})
+    writer.flush()
+    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 250_000)
+    saver = worker(history=memory)
+    assert [said(echo_graph(saver), thread(name)) for name in range(3)] == [[]] * 3
+    assert list(saver._storage._cache._logs) == ["1", "2"]
+
+
+def test_a_thread_larger_than_the_cache_still_works(worker, on_cassandra, monkeypatch):
+    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 10_000)
+    memory = on_cassandra.memory()
+    saver, sent = worker(history=memory), ["x" * 20_000, "two", "three"]
+    for text in sent:
+        say(echo_graph(saver), text)
+    expected = [lead + text for text in sent for lead in ("", "re: ")]
+    assert said(echo_graph(saver)) == texts(memory("t").messages) == expected
+    assert not saver._storage._cache._logs
 
 
 def test_64_megabytes_go_in_pieces_and_more_than_the_limit_is_refused(worker):
