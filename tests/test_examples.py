@@ -2,11 +2,13 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from langchain_core.language_models import GenericFakeChatModel
 
 from tests.support.tables import scratch_keyspace
 
@@ -53,6 +55,22 @@ def test_support_agent(either_way):
         "after a restart: You asked: Please refund order 42.",
         f"{memory} holds human ai tool ai human ai",
     ]
+
+
+def test_support_agent_asks_the_model_that_is_named(monkeypatch):
+    class Named(GenericFakeChatModel):
+        def bind_tools(self, tools, **kwargs):
+            return self
+
+    names = []
+    monkeypatch.setenv("NAPPAI_MODEL", " vendor:model ")
+    monkeypatch.setattr(
+        "langchain.chat_models.init_chat_model",
+        lambda name: names.append(name) or Named(messages=iter(["from the named model"])),
+    )
+    agent = runpy.run_path(PROJECT / "examples/support_agent.py")["build_agent"](None)
+    assert agent.invoke({"messages": ["hi"]})["messages"][-1].text == "from the named model"
+    assert names == ["vendor:model"]
 
 
 def test_retry_from_saved_state():

@@ -7,14 +7,20 @@ import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import cassio
 import pytest
 from cassandra import ConsistencyLevel
 from cassandra.cluster import Session
 
-from langgraph_nappai import CassandraChatMemory, CassandraCredential, StorageError
-from tests.support.graphs import texts
+from langgraph_nappai import (
+    CassandraChatMemory,
+    CassandraCheckpointer,
+    CassandraCredential,
+    StorageError,
+)
+from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port, session_of
 from tests.support.tables import scratch_keyspace, watching
 
@@ -75,6 +81,23 @@ def test_two_tenants_never_mix_and_cassios_session_is_left_alone(
             assert (texts(own("s").messages), texts(tenant("s").messages)) == (["hi"], ["theirs"])
 
 
+def test_several_workers_start_at_once_on_an_empty_keyspace(cassandra):
+    together = threading.Barrier(4)
+
+    def start(name):
+        with (
+            CassandraChatMemory(empty.credential) as memory,
+            CassandraCheckpointer(empty.credential, history=memory) as saver,
+        ):
+            together.wait(60)
+            say(echo_graph(saver), "hi", thread(name))
+            together.wait(60)
+            return said(echo_graph(saver), thread((name + 1) % 4))
+
+    with scratch_keyspace(cassandra.credential) as empty, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(start, range(4))) == [["hi", "re: hi"]] * 4
+
+
 async def test_connecting_does_not_block_the_event_loop(on_cassandra, monkeypatch):
     loop_ran, prepare = threading.Event(), Session.prepare
 
@@ -105,7 +128,7 @@ def test_a_forked_child_connects_anew(cassandra, on_cassandra):
 
 def test_closing_leaves_no_thread_or_socket(cassandra, on_cassandra):
     program = f"""
-        import gc, socket, threading, time
+        import gc, socket, threading
         def open_sockets():
             return [s for s in gc.get_objects() if type(s) is socket.socket and s.fileno() >= 0]
         memory = CassandraChatMemory(credential, table_name="{on_cassandra.prefix()}_chat")
@@ -114,7 +137,8 @@ def test_closing_leaves_no_thread_or_socket(cassandra, on_cassandra):
         assert open_sockets()
         memory.close()
         memory.close()
-        time.sleep(0.1)
+        for other in set(threading.enumerate()) - {{threading.main_thread()}}:
+            other.join(5)
         assert threading.active_count() == 1, threading.enumerate()
         assert not open_sockets()
     """
