@@ -197,7 +197,7 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
     saver, shop = worker(), Shop()
     graph = shop.hand_built(saver)
     for turn, text in enumerate(["x" * 300_000, "lookup", "refund"]):
-        say(graph, text, thread(run_id=f"run-{turn}"))
+        say(graph, text, thread(run_id=f"run-{turn}"), durability="sync")
     saver.save("x" * 300_000, "k", thread_id="t")
     saver.prune(["t"])
     left = stored(cassandra, prefix)
@@ -211,17 +211,21 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
     assert left == {}
 
 
-def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(worker, cassandra, prefix):
-    saver = worker(ttl=2)
+def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
+    worker, cassandra, prefix, monkeypatch
+):
+    saver, renewals, renew = worker(ttl=2), [], thread_log.CassandraLog._renew
+    monkeypatch.setattr(
+        thread_log.CassandraLog, "_renew", lambda log: renewals.append(log) or renew(log)
+    )
     graph, until = Shop().hand_built(saver), time.monotonic() + 9
     say(graph, "x" * 5000, thread(run_id="first"))
     say(graph, "lookup")
     kept = [found.checkpoint for found in saver.list(thread())]
-    with watching() as requests:
-        while time.monotonic() < until:
-            graph.update_state(thread(), {"messages": [AIMessage("still here")]})
-            time.sleep(0.3)
-    assert 2 <= sum(request.sent > 10_000 for request in requests) / 3 <= 5
+    while time.monotonic() < until:
+        graph.update_state(thread(), {"messages": [AIMessage("still here")]})
+        time.sleep(0.3)
+    assert 2 <= len(renewals) <= 5
     assert [found.checkpoint for found in worker(ttl=2).list(thread())][-len(kept) :] == kept
     assert "run:first" in {row.name for row in stored(cassandra, prefix)["index"]}
     say(graph, "refund")
