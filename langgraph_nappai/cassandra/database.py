@@ -283,12 +283,12 @@ def _resolve(connection: Connection, options: Mapping[str, Any]) -> tuple[Any, s
 
 
 def _prepare(session: Session, cql: str) -> Any:
-    """The node that is asked may be frozen, or may not have heard of a new table yet."""
-    for _ in range(4):
+    """The node that is asked may be frozen, or may not have heard of a new table or opened it."""
+    for pause in (0.1, 0.5, 1, 2, 4):
         try:
             return session.prepare(cql)
-        except (InvalidRequest, OperationTimedOut):
-            time.sleep(0.5)
+        except (OperationTimedOut, InvalidRequest, NoHostAvailable):
+            time.sleep(pause)
     return session.prepare(cql)
 
 

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import cassio
 import pytest
@@ -82,20 +83,37 @@ def test_two_tenants_never_mix_and_cassios_session_is_left_alone(
 
 
 def test_several_workers_start_at_once_on_an_empty_keyspace(cassandra):
-    together = threading.Barrier(4)
-
     def start(name):
-        with (
-            CassandraChatMemory(empty.credential) as memory,
-            CassandraCheckpointer(empty.credential, history=memory) as saver,
-        ):
-            together.wait(60)
-            say(echo_graph(saver), "hi", thread(name))
-            together.wait(60)
-            return said(echo_graph(saver), thread((name + 1) % 4))
+        memory = workers.enter_context(CassandraChatMemory(empty.credential))
+        saver = workers.enter_context(CassandraCheckpointer(empty.credential, history=memory))
+        graph = echo_graph(saver)
+        say(graph, "hi", thread(name))
+        return graph
+
+    with (
+        scratch_keyspace(cassandra.credential) as empty,
+        ExitStack() as workers,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        for name, graph in enumerate(list(pool.map(start, range(4)))):
+            assert said(graph, thread((name + 1) % 4)) == ["hi", "re: hi"]
+
+
+def test_a_worker_starts_on_a_table_that_is_still_being_made(cassandra):
+    listed = "SELECT * FROM system_schema.columns WHERE keyspace_name = %s AND table_name = %s"
+
+    def start(table, name):
+        while name and not first.done() and not empty.session.execute(listed, (empty.name, table)):
+            pass
+        with CassandraChatMemory(empty.session, keyspace=empty.name, table_name=table) as memory:
+            memory(name).add_user_message("hi")
+            return texts(memory(name).messages)
 
     with scratch_keyspace(cassandra.credential) as empty, ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(start, range(4))) == [["hi", "re: hi"]] * 4
+        for table in (f"t{number}" for number in range(15)):  # the gap is hit only now and then
+            first = pool.submit(start, table, 0)
+            others = [pool.submit(start, table, name) for name in (1, 2, 3)]
+            assert [worker.result() for worker in (first, *others)] == [["hi"]] * 4
 
 
 async def test_connecting_does_not_block_the_event_loop(on_cassandra, monkeypatch):
