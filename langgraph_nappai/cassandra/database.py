@@ -103,9 +103,12 @@ class Database:
     def schema_cql(self) -> str:
         return "\n\n".join(table.cql(self.keyspace) for table in self._tables.values())
 
+    def connected(self) -> Steps[_Link]:
+        return outcome(self._linking())
+
     def server_ticks(self) -> Steps[int]:
         """The time on the server's clock, as a UUID counts it. This sends no request."""
-        link = yield from outcome(self._linking())
+        link = yield from self.connected()
         return link.ticks_at_zero + time.monotonic_ns() // 100
 
     def query(self, template: str, *values: Any, page_size: int = 2000) -> Steps[Rows]:
@@ -119,14 +122,14 @@ class Database:
     def page(
         self, template: str, values: Sequence[Any], size: int, cursor: bytes | None
     ) -> Steps[tuple[Rows, bytes | None]]:
-        link = yield from outcome(self._linking())
+        link = yield from self.connected()
         statement = link.prepared[template].bind(values)
         statement.fetch_size = size
         return (yield from self._send(link.session, statement, cursor))
 
     def write(self, calls: Sequence[Call]) -> Steps[None]:
         """Apply writes that share one partition key, all or none."""
-        link = yield from outcome(self._linking())
+        link = yield from self.connected()
         bound = [link.prepared[template].bind(values) for template, values in calls]
         statement = bound[0]
         if len(bound) > 1:

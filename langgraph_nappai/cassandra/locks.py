@@ -68,6 +68,7 @@ class Lease:
             )
 
     def _claim(self, cql: str) -> Steps[bool]:
+        yield from self._database.connected()  # first, as making tables may outlast a lease
         asked = time.monotonic()
         values = (LEASE, self._holder, owner_key(self._thread_id), self._holder)
         [(granted, *_)] = yield from self._database.query(cql, *values)

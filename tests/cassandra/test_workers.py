@@ -12,7 +12,7 @@ from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.types import Command
 
 from langgraph_nappai import StorageError, ThreadDeletedError
-from langgraph_nappai.cassandra import locks
+from langgraph_nappai.cassandra import locks, schema
 from langgraph_nappai.steps import ready, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
@@ -232,6 +232,19 @@ def test_a_holder_is_told_that_it_lost_the_lock(worker, cassandra, prefix, monke
     time.sleep(1.1)
     with pytest.raises(StorageError, match="another worker may have held it"):
         run(lease.release())
+
+
+def test_a_slow_first_connection_does_not_use_up_the_lease(on_cassandra, monkeypatch):
+    ensure = schema.ensure
+
+    def slowly(*arguments):
+        time.sleep(locks.LEASE)
+        ensure(*arguments)
+
+    monkeypatch.setattr(locks, "LEASE", 5)
+    monkeypatch.setattr(schema, "ensure", slowly)
+    with on_cassandra.saver().lock("t", timeout=0) as now:
+        assert now is None
 
 
 @pytest.mark.timeout(60)
