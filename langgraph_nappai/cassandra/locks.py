@@ -38,8 +38,11 @@ class Lease:
         try:
             while True:
                 try:
+                    asked = time.monotonic()
                     if (yield from self._claim(_TAKE)):
-                        break
+                        if time.monotonic() - asked < LEASE / 2:
+                            break
+                        continue  # a slow answer, as on first connecting, may have used it up
                     failures = 0
                     if time.monotonic() >= deadline:
                         raise TimeoutError
@@ -68,7 +71,6 @@ class Lease:
             )
 
     def _claim(self, cql: str) -> Steps[bool]:
-        yield from self._database.connected()  # first, as making tables may outlast a lease
         asked = time.monotonic()
         values = (LEASE, self._holder, owner_key(self._thread_id), self._holder)
         [(granted, *_)] = yield from self._database.query(cql, *values)
