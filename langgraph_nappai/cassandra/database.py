@@ -12,9 +12,16 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
 import cassio.config
-from cassandra import AuthenticationFailed, InvalidRequest, OperationTimedOut, Unavailable
+from cassandra import (
+    AuthenticationFailed,
+    CoordinationFailure,
+    InvalidRequest,
+    OperationTimedOut,
+    Unavailable,
+)
 from cassandra.cluster import NoHostAvailable, Session
 from cassandra.connection import ConnectionBusy
+from cassandra.protocol import ServerError
 from cassandra.query import BatchStatement, BatchType, SimpleStatement, tuple_factory
 
 from langgraph_nappai import inputs
@@ -32,6 +39,7 @@ BATCH_BYTES = 256 * 1024
 ALL = 2**31 - 1  # the LIMIT that limits nothing
 _LONGEST_TTL = 10 * 365 * 86400  # Cassandra cannot store an expiry after January 2038
 _CONDITIONAL_TIMEOUT = 3
+_SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
 
 
 def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
@@ -65,6 +73,7 @@ class _Link(NamedTuple):
     session: Session
     prepared: dict[str, Any]
     ticks_at_zero: int  # the server's time when this machine's monotonic clock was at 0
+    opened: float
 
 
 class Database:
@@ -103,12 +112,9 @@ class Database:
     def schema_cql(self) -> str:
         return "\n\n".join(table.cql(self.keyspace) for table in self._tables.values())
 
-    def connected(self) -> Steps[_Link]:
-        return outcome(self._linking())
-
     def server_ticks(self) -> Steps[int]:
         """The time on the server's clock, as a UUID counts it. This sends no request."""
-        link = yield from self.connected()
+        link = yield from outcome(self._linking())
         return link.ticks_at_zero + time.monotonic_ns() // 100
 
     def query(self, template: str, *values: Any, page_size: int = 2000) -> Steps[Rows]:
@@ -122,21 +128,21 @@ class Database:
     def page(
         self, template: str, values: Sequence[Any], size: int, cursor: bytes | None
     ) -> Steps[tuple[Rows, bytes | None]]:
-        link = yield from self.connected()
+        link = yield from outcome(self._linking())
         statement = link.prepared[template].bind(values)
         statement.fetch_size = size
-        return (yield from self._send(link.session, statement, cursor))
+        return (yield from self._send(link, statement, cursor))
 
     def write(self, calls: Sequence[Call]) -> Steps[None]:
         """Apply writes that share one partition key, all or none."""
-        link = yield from self.connected()
+        link = yield from outcome(self._linking())
         bound = [link.prepared[template].bind(values) for template, values in calls]
         statement = bound[0]
         if len(bound) > 1:
             statement = self._configure(BatchStatement(BatchType.UNLOGGED))
             for one in bound:
                 statement.add(one)
-        yield from self._send(link.session, statement, None)
+        yield from self._send(link, statement, None)
 
     def close(self) -> Steps[None]:
         with self._guard:
@@ -149,9 +155,9 @@ class Database:
             yield from outcome(in_thread(lambda: self._release(session)))
 
     def _send(
-        self, session: Session, statement: Any, cursor: bytes | None
+        self, link: _Link, statement: Any, cursor: bytes | None
     ) -> Steps[tuple[Rows, bytes | None]]:
-        pause = 0.005
+        session, pause = link.session, 0.005
         route = {} if statement.is_idempotent else self._conditional_route(session)
         while True:
             answer = promise()
@@ -168,9 +174,9 @@ class Database:
             except Exception as error:
                 if route and isinstance(error, OperationTimedOut):
                     self._silent_node = error.last_host
-                if pause > 4 or not any(isinstance(e, ConnectionBusy) for e in _causes(error)):
+                if not any(_may_pass(cause, link, pause) for cause in _causes(error)):
                     raise self._explained("a Cassandra request failed", error) from error
-                yield from sleep(pause)  # the socket is full of earlier requests
+                yield from sleep(pause)
                 pause *= 2
             else:
                 return rows or [], request.result().paging_state if request.has_more_pages else None
@@ -231,7 +237,7 @@ class Database:
             for template in self._statements
         }
         [(moment,)] = query("SELECT now() FROM system.local")
-        return _Link(session, prepared, moment.time - time.monotonic_ns() // 100)
+        return _Link(session, prepared, moment.time - time.monotonic_ns() // 100, time.monotonic())
 
     def _configure(self, statement: Any, cql: str = "") -> Any:
         statement.consistency_level = self._consistency
@@ -293,6 +299,16 @@ def _prepare(session: Session, cql: str) -> Any:
         except (OperationTimedOut, InvalidRequest, NoHostAvailable):
             time.sleep(pause)
     return session.prepare(cql)
+
+
+def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
+    if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
+        return pause <= 4
+    # Another worker may have just made a table, which some nodes do not know yet.
+    return time.monotonic() < link.opened + _SCHEMA_SPREADS and (
+        isinstance(error, (CoordinationFailure, ServerError))
+        or any(words in str(error) for words in ("does not exist", "unconfigured table"))
+    )
 
 
 def _nodes_up(session: Session) -> list[Any]:

@@ -21,6 +21,7 @@ from langgraph_nappai import (
     CassandraCredential,
     StorageError,
 )
+from langgraph_nappai.cassandra import database
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port, session_of
 from tests.support.tables import scratch_keyspace, watching
@@ -114,6 +115,19 @@ def test_a_worker_starts_on_a_table_that_is_still_being_made(cassandra):
             first = pool.submit(start, table, 0)
             others = [pool.submit(start, table, name) for name in (1, 2, 3)]
             assert [worker.result() for worker in (first, *others)] == [["hi"]] * 4
+
+
+def test_a_dropped_table_is_not_waited_for_once_a_connection_has_settled(cassandra, monkeypatch):
+    monkeypatch.setattr(database, "_SCHEMA_SPREADS", 0)
+    with (
+        scratch_keyspace(cassandra.credential) as own,
+        CassandraChatMemory(own.credential) as memory,
+    ):
+        assert memory("s").messages == []
+        own.session.execute(f"DROP TABLE {own.name}.message_store")
+        with watching() as requests, pytest.raises(StorageError, match="message_store"):
+            memory("s").recent(1)
+        assert len(requests) == 1
 
 
 async def test_connecting_does_not_block_the_event_loop(on_cassandra, monkeypatch):

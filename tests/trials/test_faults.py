@@ -5,11 +5,13 @@ import os
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, StorageError
-from tests.support.graphs import thread
+from langgraph_nappai.cassandra import database
+from tests.support.graphs import texts, thread
 from tests.support.tables import scratch_keyspace
 from tests.trials import chat
 from tests.trials.crew import Crew
@@ -79,9 +81,36 @@ def survive_one_round(servers, crew, saver, node, other):
     assert saver.get_thread("any") is None
 
 
-def test_nothing_acknowledged_is_lost(launcher, tmp_path):
+@pytest.fixture(scope="module")
+def servers(launcher):
+    with launcher(nodes=3, durable=True) as three:
+        yield three
+
+
+def test_a_new_worker_waits_for_a_table_to_reach_every_node(servers, monkeypatch):
+    def turn(name):
+        memory(name).add_user_message("hi")
+        return texts(memory(name).messages)
+
+    monkeypatch.setattr(database, "_SCHEMA_SPREADS", 120)  # dropping the table takes time too
     with (
-        launcher(nodes=3, durable=True) as servers,
+        scratch_keyspace(servers.credential(), replicas=3) as keyspace,
+        CassandraChatMemory(keyspace.credential) as memory,
+        ThreadPoolExecutor(64) as pool,
+    ):
+        assert turn("first") == ["hi"]
+        # Making the table again lets requests meet each moment of its way to the nodes.
+        keyspace.session.execute(f"DROP TABLE {keyspace.name}.message_store")
+        making = pool.submit(keyspace.session.execute, memory.schema_cql().split("\n\n")[0])
+        turns = [pool.submit(turn, "early")]
+        while not making.done():
+            turns.append(pool.submit(turn, len(turns)))
+            time.sleep(0.05)
+        assert [one.result() for one in turns] == [["hi"]] * len(turns)
+
+
+def test_nothing_acknowledged_is_lost(servers, tmp_path):
+    with (
         scratch_keyspace(servers.credential(), replicas=3) as keyspace,
         CassandraCheckpointer(keyspace.credential) as saver,
         Crew(keyspace, tmp_path) as crew,
