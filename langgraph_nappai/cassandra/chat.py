@@ -12,6 +12,7 @@ from langgraph_nappai import inputs
 from langgraph_nappai.cassandra.cluster_args import ClusterKwargs
 from langgraph_nappai.cassandra.database import ALL, Connection, Database, in_batches, ttl_seconds
 from langgraph_nappai.cassandra.schema import LONGEST_NAME, Table, clean_name
+from langgraph_nappai.errors import StorageError
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.history.rows import row_id
 from langgraph_nappai.history.storage import Change, ChatStorage, Row
@@ -34,7 +35,9 @@ CLEARED = _READ.format("{marks}") + "= ?"
 PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
 DELETE_ROWS, DELETE_MARKS = (_DELETE.format(table) for table in ("{messages}", "{marks}"))
 SESSIONS = "SELECT DISTINCT partition_id FROM {messages}"
-_STATEMENTS = (ROWS, STAMPS, MARKS, CLEARED, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS, SESSIONS)
+TABLE_ID = "SELECT id FROM system_schema.tables WHERE keyspace_name = ? AND table_name = ?"
+_READS = (ROWS, STAMPS, MARKS, CLEARED, SESSIONS, TABLE_ID)
+_STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
 class CassandraChatStorage(ChatStorage):
@@ -42,6 +45,17 @@ class CassandraChatStorage(ChatStorage):
         self._database = database
         self.name = table
         self._ttl = ttl or UNSET_VALUE  # which leaves a table's default_time_to_live in force
+        self._identity = ""
+
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        if fresh or not self._identity:
+            yield from self._database.server_ticks()  # connects, as a bundle may name the keyspace
+            found = yield from self._database.query(TABLE_ID, self._database.keyspace, self.name)
+            _, table = self.describe()
+            if not found:
+                raise StorageError(f"table {table} does not exist")
+            self._identity = f"{table}:{found[0][0]}"
+        return self._identity
 
     def describe(self) -> tuple[str, str]:
         return self._database.role, f"{self._database.keyspace}.{self.name}"

@@ -18,7 +18,7 @@ from langgraph_nappai.errors import StorageError
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.items import describe
 from langgraph_nappai.history.storage import Change, Row
-from langgraph_nappai.steps import Steps, Wait
+from langgraph_nappai.steps import Steps, Wait, ready
 
 T = TypeVar("T")
 
@@ -45,6 +45,9 @@ class ForeignTranscript:
         self._marks: dict[UUID, Row] = {}
         self._seen: Counter[Any] = Counter()
         self._in_doubt = False
+
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        return ready("other:")
 
     def load(self) -> Steps[tuple[list[Row], list[Row], int]]:
         yield from self._catch_up()

@@ -36,6 +36,7 @@ class Clock(NamedTuple):
 class Transcript(Protocol):
     """What the mirror behind `history=` needs of a session."""
 
+    def identity(self, fresh: bool = False) -> Steps[str]: ...
     def load(self) -> Steps[tuple[list[Row], list[Row], int]]: ...
     def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]: ...
     def write(self, change: Change) -> Steps[None]: ...
@@ -48,6 +49,9 @@ class Session:
         self.id = id
         self._storage = storage
         self._skip_unreadable = skip_unreadable
+
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        return self._storage.identity(fresh)
 
     def rows(self, limit: int | None = None, before: UUID | None = None) -> Steps[list[Row]]:
         found = yield from self._storage.rows(self.id, limit, before)
@@ -64,7 +68,9 @@ class Session:
         if found:
             marks = yield from self._storage.marks(self.id)
             return found, marks, max(row.written for row in (*found, *marks))
-        return [], [], (yield from self._storage.cleared_at(self.id))
+        # The table may be a new one, in which an empty session is no sign of a clear.
+        cleared, _ = yield from together([self._storage.cleared_at(self.id), self.identity(True)])
+        return [], [], cleared
 
     def clock(self) -> Steps[Clock]:
         newest = yield from self.stamps(1, None)

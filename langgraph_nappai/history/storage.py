@@ -25,7 +25,14 @@ class Change(NamedTuple):
 class ChatStorage(ABC):
     """Lists of rows come newest first."""
 
-    name: str  # the same wherever the same transcripts are found
+    name: str  # what format 1 knew a memory by
+
+    @abstractmethod
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        """One word that differs for any other table, and for one that was dropped and made again.
+
+        It is remembered, and looked up again only if `fresh`.
+        """
 
     @abstractmethod
     def describe(self) -> tuple[str, str]:

@@ -67,6 +67,9 @@ class RamChatStorage(ChatStorage):
         self._guard = threading.Lock()
         self._rows, self._marks = _Table(ttl), _Table(ttl)
 
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        return ready(self.name)
+
     def describe(self) -> tuple[str, str]:
         return "local", "ram"
 
