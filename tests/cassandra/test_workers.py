@@ -13,6 +13,7 @@ from langgraph.types import Command
 
 from langgraph_nappai import StorageError, ThreadDeletedError
 from langgraph_nappai.cassandra import locks, schema
+from langgraph_nappai.checkpoint import lease
 from langgraph_nappai.steps import ready, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
@@ -205,8 +206,8 @@ def test_two_workers_that_approve_at_once_run_the_tool_once(worker):
 def test_a_lock_outlasts_its_lease_and_frees_itself_when_its_holder_dies(worker, cassandra, prefix):
     program = f"""
 from langgraph_nappai import *
-from langgraph_nappai.cassandra import locks
-locks.LEASE = 3
+from langgraph_nappai.checkpoint import lease
+lease.LEASE = 3
 with CassandraCheckpointer(CassandraCredential.from_env(), table_prefix="{prefix}").lock("t"):
     input("held\\n")
 """
@@ -225,23 +226,23 @@ with CassandraCheckpointer(CassandraCredential.from_env(), table_prefix="{prefix
 
 
 def test_a_holder_is_told_that_it_lost_the_lock(worker, cassandra, prefix, monkeypatch):
-    monkeypatch.setattr(locks, "LEASE", 2)
-    lease = locks.Lease(worker()._database, "t")
-    run(lease.take(0))
+    monkeypatch.setattr(lease, "LEASE", 2)
+    held = locks.Lease(worker()._database, "t")
+    run(held.take(0))
     cassandra.session.execute(f"TRUNCATE {cassandra.name}.{prefix}_locks")
     time.sleep(1.1)
     with pytest.raises(StorageError, match="another worker may have held it"):
-        run(lease.release())
+        run(held.release())
 
 
 def test_a_slow_first_connection_does_not_use_up_the_lease(on_cassandra, monkeypatch):
     ensure = schema.ensure
 
     def slowly(*arguments):
-        time.sleep(locks.LEASE)
+        time.sleep(lease.LEASE)
         ensure(*arguments)
 
-    monkeypatch.setattr(locks, "LEASE", 5)
+    monkeypatch.setattr(lease, "LEASE", 5)
     monkeypatch.setattr(schema, "ensure", slowly)
     with on_cassandra.saver().lock("t", timeout=0) as now:
         assert now is None
