@@ -1,27 +1,40 @@
 """Finding threads by status and by run.
 
 A list of waiting threads is a queue, and a queue fills with tombstones. So it is split into
-buckets by time, with a directory from which a bucket that has emptied is struck off.
+buckets by time, with a directory from which a bucket that has emptied is struck off. The whole gap
+between the entries that stay is deleted, as one range tombstone hides all the older ones in it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from langgraph_nappai.cassandra.database import Database
 from langgraph_nappai.cassandra.layout import statement
 from langgraph_nappai.checkpoint.records import Entry, Record, Status
 from langgraph_nappai.clock import now
+from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, together
 
 _BUCKET = 600 * 10**6
 _SETTLED = 3600 * 10**6  # no write is in flight for this long, on any clock
+# A server warns of a request that meets 1,000 tombstones, and keeps them for ten days.
+_PAGE = 300  # entries, each of which may have the two ends of a deleted gap beside it
+_SLICE = 700  # buckets, which is about five days
+_LAST = "\U0010ffff" * 2
 
 _KEY = "WHERE name = ? AND member = ? AND detail = ?"
 _PUT = statement("UPDATE {index} USING TIMESTAMP ? AND TTL ? SET listed = true " + _KEY)
 _DROP = statement("DELETE FROM {index} USING TIMESTAMP ? " + _KEY)
-_READ = statement("SELECT name, member, detail, WRITETIME(listed) FROM {index} WHERE name = ?")
+_DROP_GAP = statement(
+    "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member > ? AND member < ?"
+)
+_SELECT = "SELECT name, member, detail, WRITETIME(listed) FROM {index} WHERE name = ?"
+_READ = statement(_SELECT)
+_READ_SLICE = statement(_SELECT + " AND member >= ? AND member < ?")
 
 
 class Listing(NamedTuple):
@@ -61,7 +74,8 @@ class Index:
         yield from together(self._strike(listing, at) for listing in listings)
 
     def threads_of_run(self, run_id: str) -> Steps[set[str]]:
-        return {listing.member for listing in (yield from self._read(f"run:{run_id}"))}
+        listings = yield from self._read(_READ, f"run:{run_id}")
+        return {listing.member for listing in listings}
 
     def threads_with(self, status: Status) -> Steps[list[str]]:
         """Newest first. Some may have moved on: the caller checks each."""
@@ -77,17 +91,44 @@ class Index:
         )
 
     def _listed(self, status: Status) -> Steps[dict[Listing, int]]:
-        directory = yield from self._read(status)
-        buckets = yield from together(self._read(f"{status}:{one.member}") for one in directory)
-        yield from together(
-            self._strike(bucket, written)
-            for (bucket, written), listings in zip(directory.items(), buckets, strict=True)
-            if not listings and written < now() - _SETTLED
+        directory = yield from self._directory(status)
+        buckets = yield from together(
+            self._read(_READ, f"{status}:{one.member}") for one in directory
         )
+        settled = now() - _SETTLED
+        emptied = {
+            one.member
+            for (one, written), listings in zip(directory.items(), buckets, strict=True)
+            if not listings and written < settled
+        }
+        if emptied:
+            kept = [one.member for one in directory if one.member not in emptied]
+            end = str(int(max(one.member for one in directory)) + 1)
+            gaps = [
+                (low, high)
+                for low, high in pairwise(["", *kept, end])
+                if any(low < member < high for member in emptied)
+            ]
+            yield from self._drop_gaps(status, gaps, settled)
         return {listing: written for listings in buckets for listing, written in listings.items()}
 
-    def _read(self, name: str) -> Steps[dict[Listing, int]]:
-        return {Listing(*row[:3]): row[3] for row in (yield from self._database.query(_READ, name))}
+    def _directory(self, status: Status) -> Steps[dict[Listing, int]]:
+        """Entries that expire leave tombstones that no gap hides, so those are read in slices."""
+        cuts = [str(now() // _BUCKET - age * _SLICE) for age in (2, 1)] if self._life else []
+        slices = yield from together(
+            self._read(_READ_SLICE, status, *bounds) for bounds in pairwise(["", *cuts, _LAST])
+        )
+        return {listing: written for one in slices for listing, written in one.items()}
+
+    def _read(self, cql: str, *values: str) -> Steps[dict[Listing, int]]:
+        rows = yield from self._database.query(cql, *values, page_size=_PAGE)
+        return {Listing(*row[:3]): row[3] for row in rows}
+
+    def _drop_gaps(self, name: str, gaps: Iterable[tuple[str, str]], at: int) -> Steps[None]:
+        with suppress(StorageError):  # the listing is right without it, and a role may only read
+            yield from together(
+                self._database.write([(_DROP_GAP, (at, name, *gap))]) for gap in gaps
+            )
 
     def _strike(self, listing: Listing, at: int) -> Steps[None]:
         return self._database.write([(_DROP, (at, *listing))])
