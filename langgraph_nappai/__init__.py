@@ -20,6 +20,8 @@ from langgraph_nappai.history.window import recent_messages
 from langgraph_nappai.ram.chat import InMemoryChatMemory
 from langgraph_nappai.ram.checkpointer import InMemoryCheckpointer
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that the rest works without the driver and without `langchain`.
 _LAZY = {
     "CassandraChatMemory": "cassandra.chat",
@@ -39,6 +41,9 @@ else:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

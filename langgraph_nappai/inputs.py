@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from uuid import UUID
 
 LONGEST_KEY = 1024  # bytes
@@ -13,6 +14,11 @@ LONGEST_KEY = 1024  # bytes
 Id: TypeAlias = str | int | UUID
 Count: TypeAlias = int | str
 Duration: TypeAlias = float | str | timedelta
+Dictionary: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | None
+
+
+class InvalidJSONError(ValueError, TypeError):
+    """Text that is not JSON is a wrong value, and to a caller who expects a dict a wrong type."""
 
 
 def identifier(value: object, name: str) -> str:
@@ -75,6 +81,18 @@ def flag(value: object, name: str) -> bool:
     if word in ("false", "no", "off", "0"):
         return False
     raise ValueError(f"{name} must be true or false, not {value!r}")
+
+
+def entries(value: object, name: str) -> list[tuple[Any, Any]]:
+    """The items of a dict, a list of dicts, or either as JSON. Errors do not echo the text."""
+    try:
+        parsed = json.loads(value.strip() or "{}") if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidJSONError(f"{name} is not valid JSON: {error}") from None
+    parts: Any = parsed if isinstance(parsed, list | tuple) else [parsed or {}]
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise TypeError(f"{name} must be a dict, a list of dicts, or either as JSON")
+    return [item for part in parts for item in part.items()]
 
 
 def check_key(text: str, name: str) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import re
 import threading
 import time
 from collections import deque
@@ -70,18 +71,16 @@ async def arun(steps: Steps[T]) -> T:
 def twins(
     operation: Callable[P, Steps[T]],
 ) -> tuple[Callable[P, T], Callable[P, Coroutine[Any, Any, T]]]:
-    """The blocking and the async form of an operation, with its signature and docstring."""
+    """The blocking and the async form of an operation: `_name` gives `name` and `aname`."""
 
-    @functools.wraps(operation)
     def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
         return run(operation(*args, **kwargs))
 
-    @functools.wraps(operation)
     async def awaiting(*args: P.args, **kwargs: P.kwargs) -> T:
         return await arun(operation(*args, **kwargs))
 
-    # LangGraph inspects `put_writes` at the start of every run.
-    vars(blocking)["__signature__"] = vars(awaiting)["__signature__"] = inspect.signature(operation)
+    _publish(blocking, operation, "")
+    _publish(awaiting, operation, "a")
     return blocking, awaiting
 
 
@@ -90,18 +89,36 @@ def paged_twins(
 ) -> tuple[Callable[P, Iterator[T]], Callable[P, AsyncIterator[T]]]:
     """`twins` for a lazy listing, which is given as one operation for each page."""
 
-    @functools.wraps(pages)
     def blocking(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         for page in pages(*args, **kwargs):
             yield from run(page)
 
-    @functools.wraps(pages)
     async def awaiting(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
         for page in pages(*args, **kwargs):
             for item in await arun(page):
                 yield item
 
+    _publish(blocking, pages, "", Iterator)
+    _publish(awaiting, pages, "a", AsyncIterator)
     return blocking, awaiting
+
+
+def _publish(form: Any, operation: Any, prefix: str, iterator: Any = None) -> None:
+    """Give one form of an operation the name, docstring and signature that its caller sees."""
+    functools.update_wrapper(form, operation)
+    form.__name__ = prefix + operation.__name__.lstrip("_")
+    form.__qualname__ = operation.__qualname__.removesuffix(operation.__name__) + form.__name__
+    signature = inspect.signature(operation)
+    around = r"Iterator\[Steps\[[\w.]+\[(.*)\]\]\]" if iterator else r"Steps\[(.*)\]"
+    if match := re.fullmatch(around, str(signature.return_annotation)):  # annotations are text
+        result = match[1].replace("builtins.", "")
+        form.__annotations__ = operation.__annotations__ | {
+            "return": iterator[result] if iterator else result
+        }
+        shown = f"{iterator.__name__}[{result}]" if iterator else result
+        signature = signature.replace(return_annotation=shown)
+    # Stored, because LangGraph inspects `put_writes` at the start of every run.
+    form.__signature__ = signature
 
 
 def ready(result: T) -> Steps[T]:

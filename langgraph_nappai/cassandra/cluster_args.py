@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import json
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cassandra import ConsistencyLevel, policies
@@ -13,7 +12,7 @@ from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile
 
 from langgraph_nappai import inputs
 
-ClusterKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | None
+ClusterKwargs = inputs.Dictionary
 
 
 def _token_aware(local_dc: str = "", child_policy: Any = None) -> Any:
@@ -85,12 +84,8 @@ _PROFILE_DEFAULTS = {
 
 def normalize(given: ClusterKwargs) -> dict[str, Any]:
     """One dict with known keys, whose values are known to translate."""
-    parsed = json.loads(given.strip() or "{}") if isinstance(given, str) else given
-    parts: Any = parsed if isinstance(parsed, list | tuple) else [parsed or {}]
-    if not all(isinstance(part, Mapping) for part in parts):
-        raise TypeError("cluster_kwargs must be a dict, a list of dicts, or either as JSON")
     merged = {}
-    for key, value in (item for part in parts for item in part.items()):
+    for key, value in inputs.entries(given, "cluster_kwargs"):
         name = str(key).strip().lower()
         if name in _IN_CREDENTIAL:
             raise ValueError(f"{name} is set by the credential; or pass a Session of your own")

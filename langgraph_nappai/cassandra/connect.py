@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import requests
-from cassandra.cluster import Session
+from cassandra.cluster import ExecutionProfile, NoHostAvailable, Session
+from cassandra.policies import HostDistance, LoadBalancingPolicy, RoundRobinPolicy
 from cassio.config import get_session_and_keyspace
 
 from langgraph_nappai.cassandra import cluster_args
@@ -20,9 +21,60 @@ _DEFAULT_PORT = 9042
 _HTTP_TIMEOUT = 10
 
 
+class _ClusterRecorder(RoundRobinPolicy):  # type: ignore[misc]
+    """A policy that routes nothing. It learns of the `Cluster`, which cassio drops on an error."""
+
+    cluster: Any = None
+
+    def populate(self, cluster: Any, hosts: Any) -> None:
+        if self.cluster is not None:  # cassio tries Astra a second time, with a new one
+            self.cluster.shutdown()
+        self.cluster = cluster.shutdown.__self__  # the driver passes a weak proxy
+
+    def distance(self, host: Any) -> Any:
+        return HostDistance.IGNORED
+
+
 def connect(credential: CassandraCredential, options: dict[str, Any]) -> tuple[Session, str | None]:
     """A new session, and the keyspace that an Astra bundle names."""
-    arguments = cluster_args.for_cluster(options)
+    arguments, recorder = cluster_args.for_cluster(options), _ClusterRecorder()
+    profiles = arguments["execution_profiles"]
+    profiles["nappai_recorder"] = ExecutionProfile(load_balancing_policy=recorder)
+    try:
+        return _connect(credential, arguments)
+    except NoHostAvailable:
+        if recorder.cluster is None:
+            raise
+        found = {host.datacenter for host in recorder.cluster.metadata.all_hosts()} - {None}
+        recorder.cluster.shutdown()
+        wanted = {dc for one in profiles.values() for dc in _local_dcs(one.load_balancing_policy)}
+        if found and wanted - found:
+            raise StorageError(
+                f"local_dc is {min(wanted - found)!r}, but the cluster's data centres are "
+                f"{', '.join(map(repr, sorted(found)))}"
+            ) from None
+        raise
+
+
+def disconnect(session: Session) -> None:
+    session.cluster.shutdown()
+    # The driver's I/O thread would end with the last connection, but for a timer that it never
+    # stops. Stopping it is harmless to other sessions: the driver starts it whenever it is needed.
+    reactor = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)
+    if timer := getattr(reactor, "_loop_timer", None):
+        session.cluster.connection_class.create_timer(0.001, timer.stop)
+
+
+def _local_dcs(policy: Any) -> list[str]:
+    """The data centres that a policy names, or the policies that it wraps."""
+    children = [one for one in vars(policy).values() if isinstance(one, LoadBalancingPolicy)]
+    own = getattr(policy, "local_dc", None)
+    return [own] if own else [dc for child in children for dc in _local_dcs(child)]
+
+
+def _connect(
+    credential: CassandraCredential, arguments: dict[str, Any]
+) -> tuple[Session, str | None]:
     for name in ("secure_connect_bundle", "ca_file", "cert_file", "key_file"):
         if (path := getattr(credential, name)) and not os.path.isfile(path):
             raise StorageError(f"{name} names no file")
@@ -42,16 +94,6 @@ def connect(credential: CassandraCredential, options: dict[str, Any]) -> tuple[S
         password=credential._secret(),
         cluster_kwargs=arguments,
     )
-
-
-def disconnect(session: Session) -> None:
-    session.cluster.shutdown()
-    # The driver's I/O thread would end with the last connection, but for a timer that it never
-    # stops. Stopping it is harmless to other sessions: the driver starts it whenever it is needed.
-    reactor = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)
-    if reactor is not None and reactor._thread is not None and not reactor._live_conns:
-        session.cluster.connection_class.create_timer(0.001, reactor._loop_timer.stop)
-        reactor._thread.join(0.5)
 
 
 def _connect_to_astra(

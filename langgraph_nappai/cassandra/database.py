@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import random
@@ -9,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import cassio.config
 from cassandra import (
@@ -19,25 +21,30 @@ from cassandra import (
     OperationTimedOut,
     Unavailable,
 )
-from cassandra.cluster import NoHostAvailable, Session
+from cassandra.cluster import Session
 from cassandra.connection import ConnectionBusy
 from cassandra.protocol import ServerError
-from cassandra.query import BatchStatement, BatchType, SimpleStatement, tuple_factory
+from cassandra.query import BatchStatement, BatchType, SimpleStatement
 
 from langgraph_nappai import inputs
-from langgraph_nappai.cassandra import cluster_args, schema
+from langgraph_nappai.cassandra import cluster_args, driver, schema
 from langgraph_nappai.cassandra.connect import connect, disconnect
 from langgraph_nappai.cassandra.credential import CassandraCredential
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, in_thread, outcome, promise, sleep
 
+logger = logging.getLogger(__name__)
+
 Connection: TypeAlias = "CassandraCredential | Session | None"
 Call: TypeAlias = tuple[str, tuple[Any, ...]]  # a statement's template, and its values
-Rows: TypeAlias = list[tuple[Any, ...]]
+Rows: TypeAlias = driver.Rows
 
 BATCH_BYTES = 256 * 1024
 ALL = 2**31 - 1  # the LIMIT that limits nothing
-_LONGEST_TTL = 10 * 365 * 86400  # Cassandra cannot store an expiry after January 2038
+_LONGEST_TTL = 10 * 365 * 86400
+# Many servers refuse an expiry after 19 January 2038. An hour less allows for nodes' clocks.
+_LAST_EXPIRY = 2**31 - 3600
+_CLOSED = "the connection to Cassandra is closed"
 _CONDITIONAL_TIMEOUT = 3
 _SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
 
@@ -69,11 +76,13 @@ def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
         yield batch
 
 
-class _Link(NamedTuple):
-    session: Session
+@dataclass
+class _Link:
+    shared: driver.SharedSession
     prepared: dict[str, Any]
     ticks_at_zero: int  # the server's time when this machine's monotonic clock was at 0
     opened: float
+    awaited: set[Future[driver.Page]] = field(default_factory=set)
 
 
 class Database:
@@ -102,6 +111,7 @@ class Database:
         self._link: Future[_Link] | None = None
         self._closed = False
         self._silent_node: Any = None
+        self._caps_ttl = False
 
     @property
     def role(self) -> str:
@@ -127,66 +137,80 @@ class Database:
 
     def page(
         self, template: str, values: Sequence[Any], size: int, cursor: bytes | None
-    ) -> Steps[tuple[Rows, bytes | None]]:
-        link = yield from outcome(self._linking())
-        statement = link.prepared[template].bind(values)
-        statement.fetch_size = size
-        return (yield from self._send(link, statement, cursor))
+    ) -> Steps[driver.Page]:
+        return self._execute([(template, tuple(values))], size, cursor)
 
     def write(self, calls: Sequence[Call]) -> Steps[None]:
         """Apply writes that share one partition key, all or none."""
-        link = yield from outcome(self._linking())
-        bound = [link.prepared[template].bind(values) for template, values in calls]
-        statement = bound[0]
-        if len(bound) > 1:
-            statement = self._configure(BatchStatement(BatchType.UNLOGGED))
-            for one in bound:
-                statement.add(one)
-        yield from self._send(link, statement, None)
+        yield from self._execute(calls, None, None)
 
     def close(self) -> Steps[None]:
+        """Calls that are under way in other threads finish or raise `StorageError`."""
         with self._guard:
-            link, self._link, self._closed = self._link, None, True
-        if link is not None and self._pid == os.getpid():
-            try:
-                session = (yield from outcome(link)).session
-            except StorageError:
-                return
-            yield from outcome(in_thread(lambda: self._release(session)))
+            linking, self._link, self._closed = self._link, None, True
 
-    def _send(
-        self, link: _Link, statement: Any, cursor: bytes | None
-    ) -> Steps[tuple[Rows, bytes | None]]:
-        session, pause = link.session, 0.005
-        route = {} if statement.is_idempotent else self._conditional_route(session)
+        def release(linking: Future[_Link]) -> None:
+            if linking.exception() is None:
+                link = linking.result()
+                if link.shared.session is not self._source:
+                    # The driver never completes the requests of a session that was shut down.
+                    for reply in link.awaited.copy():
+                        driver.fail(reply, StorageError(_CLOSED))
+                    disconnect(link.shared.session)
+
+        if linking is not None and self._pid == os.getpid():
+            yield from outcome(in_thread(lambda: release(linking)))
+
+    def _execute(
+        self, calls: Sequence[Call], page_size: int | None, cursor: bytes | None
+    ) -> Steps[driver.Page]:
+        link = yield from outcome(self._linking())
+        pause = 0.005
         while True:
-            answer = promise()
+            capped = self._caps_ttl
+            statement = self._statement(link, calls, capped)
+            statement.fetch_size = page_size
+            route = {} if statement.is_idempotent else self._conditional_route(link)
+            reply: Future[driver.Page] = promise()
+            link.awaited.add(reply)  # before the check, so that `close` cannot miss it
             try:
-                request = session.execute_async(statement, paging_state=cursor, **route)
-                request.add_callbacks(
-                    _settle,
-                    _settle,
-                    (answer, answer.set_result),
-                    None,
-                    (answer, answer.set_exception),
-                )
-                rows = yield from outcome(answer)
+                if self._closed:
+                    raise StorageError(_CLOSED)
+                link.shared.send(statement, reply, paging_state=cursor, **route)
+                return (yield from outcome(reply))
+            except StorageError:
+                raise
             except Exception as error:
                 if route and isinstance(error, OperationTimedOut):
                     self._silent_node = error.last_host
-                if not any(_may_pass(cause, link, pause) for cause in _causes(error)):
+                if _expires_too_late(error) and not capped:
+                    logger.warning("this server stores no expiry after January 2038: rows end then")
+                    self._caps_ttl = True
+                elif not any(_may_pass(cause, link, pause) for cause in driver.causes(error)):
                     raise self._explained("a Cassandra request failed", error) from error
-                yield from sleep(pause)
-                pause *= 2
-            else:
-                return rows or [], request.result().paging_state if request.has_more_pages else None
+            finally:
+                link.awaited.discard(reply)
+            yield from sleep(pause)
+            pause *= 2
 
-    def _conditional_route(self, session: Session) -> dict[str, Any]:
+    def _statement(self, link: _Link, calls: Sequence[Call], capped: bool) -> Any:
+        bound = []
+        for template, values in calls:
+            prepared = link.prepared[template]
+            bound.append(prepared.bind(_with_ttl_capped(prepared, values) if capped else values))
+        if len(bound) == 1:
+            return self._configure(bound[0], calls[0][0])
+        batch = self._configure(BatchStatement(BatchType.UNLOGGED))
+        for one in bound:
+            batch.add(one)
+        return batch
+
+    def _conditional_route(self, link: _Link) -> dict[str, Any]:
         """No speculative request takes a conditional write around a frozen node; its retry must."""
         silent = self._silent_node
         others = silent and [
             host
-            for host in _nodes_up(session)
+            for host in link.shared.nodes_up()
             if host != silent and host.datacenter == silent.datacenter
         ]
         return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
@@ -198,7 +222,7 @@ class Database:
             self._guard, self._link, self._pid = threading.Lock(), None, os.getpid()
         with self._guard:
             if self._closed:
-                raise StorageError("the connection to Cassandra is closed")
+                raise StorageError(_CLOSED)
             if self._link is None or (self._link.done() and self._link.exception()):
                 self._link = in_thread(self._open)
             return self._link
@@ -211,56 +235,44 @@ class Database:
                 keyspace = keyspace or named
         except Exception as error:
             raise self._explained("cannot connect to Cassandra", error) from None
-        session.add_request_init_listener(self._use_tuples)
         try:
             if keyspace is None:
                 raise StorageError("no keyspace was given, and the bundle names none")
             self.keyspace = schema.clean_name(f'"{keyspace}"', "keyspace")
-            return self._set_up(session, keyspace)
+            return self._set_up(driver.SharedSession.of(session), keyspace)
         except Exception as error:
-            self._release(session)
+            if session is not self._source:
+                disconnect(session)
             raise self._explained("cannot set up the tables", error) from None
 
-    def _set_up(self, session: Session, keyspace: str) -> _Link:
+    def _set_up(self, shared: driver.SharedSession, keyspace: str) -> _Link:
         def query(cql: str, *values: str) -> Rows:
-            return list(session.execute(self._configure(SimpleStatement(cql)), values))
+            reply = promise()
+            statement = self._configure(SimpleStatement(cql, fetch_size=None))
+            shared.send(statement, reply, parameters=values)
+            return list(reply.result()[0])
 
         def create(cql: str) -> None:
             # Workers that start at once all ask one node. Two nodes would make two tables.
-            first = min(_nodes_up(session), key=lambda host: str(host.host_id))
-            session.execute(cql, host=first, timeout=30)
+            first = min(shared.nodes_up(), key=lambda host: str(host.host_id))
+            shared.session.execute(cql, host=first, timeout=30)
 
         schema.ensure(keyspace, list(self._tables.values()), query, create)
         names = {key: table.qualified(keyspace) for key, table in self._tables.items()}
-        prepared = {
-            template: self._configure(_prepare(session, template.format(**names)), template)
-            for template in self._statements
-        }
+        prepared = {cql: shared.prepare(cql.format(**names)) for cql in self._statements}
         [(moment,)] = query("SELECT now() FROM system.local")
-        return _Link(session, prepared, moment.time - time.monotonic_ns() // 100, time.monotonic())
+        return _Link(shared, prepared, moment.time - time.monotonic_ns() // 100, time.monotonic())
 
     def _configure(self, statement: Any, cql: str = "") -> Any:
         statement.consistency_level = self._consistency
         statement.serial_consistency_level = self._serial
         statement.is_idempotent = " IF " not in cql  # other writes carry their own timestamps
-        statement.nappai_owner = id(self)
         return statement
-
-    def _use_tuples(self, request: Any) -> None:
-        """Whatever row factory the session has, our statements get tuples."""
-        statement = getattr(request.query, "prepared_statement", request.query)
-        if getattr(statement, "nappai_owner", None) == id(self):
-            request.row_factory = tuple_factory
-
-    def _release(self, session: Session) -> None:
-        session.remove_request_init_listener(self._use_tuples)
-        if session is not self._source:
-            disconnect(session)
 
     def _explained(self, what: str, error: Exception) -> StorageError:
         if isinstance(error, StorageError):
             return error
-        causes = _causes(error)
+        causes = driver.causes(error)
         if any(isinstance(cause, AuthenticationFailed) for cause in causes):
             detail = f"authentication failed for role {self.role!r}; check the password or token"
         elif any(isinstance(cause, Unavailable) for cause in causes):
@@ -291,14 +303,18 @@ def _resolve(connection: Connection, options: Mapping[str, Any]) -> tuple[Any, s
     return session, keyspace or (session.keyspace and f'"{session.keyspace}"')
 
 
-def _prepare(session: Session, cql: str) -> Any:
-    """The node that is asked may be frozen, or may not have heard of a new table or opened it."""
-    for pause in (0.1, 0.5, 1, 2, 4):
-        try:
-            return session.prepare(cql)
-        except (OperationTimedOut, InvalidRequest, NoHostAvailable):
-            time.sleep(pause)
-    return session.prepare(cql)
+def _expires_too_late(error: Exception) -> bool:
+    return isinstance(error, InvalidRequest) and "maximum supported expiration date" in str(error)
+
+
+def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
+    longest = _LAST_EXPIRY - int(time.time())
+    return [
+        longest
+        if column.name == "[ttl]" and isinstance(value, int) and value > longest > 0
+        else value
+        for column, value in zip(prepared.column_metadata, values, strict=True)
+    ]
 
 
 def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
@@ -309,17 +325,3 @@ def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
         isinstance(error, (CoordinationFailure, ServerError))
         or any(words in str(error) for words in ("does not exist", "unconfigured table"))
     )
-
-
-def _nodes_up(session: Session) -> list[Any]:
-    return [host for host in session.get_pool_state() if host.is_up]
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    each = list(error.errors.values()) if isinstance(error, NoHostAvailable) else []
-    return each or [error]
-
-
-def _settle(value: Any, answer: Future[Any], settle: Any) -> None:
-    if not answer.done():  # a speculative request may answer a second time
-        settle(value)

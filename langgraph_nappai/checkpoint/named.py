@@ -49,14 +49,14 @@ class StateResult:
             raise NamedStateError(self.error) from self._cause
 
     def to_dict(self) -> dict[str, Any]:
-        """Nappai's four outputs."""
+        """Nappai's four outputs. After an error, the metadata holds its cause under `error`."""
         return {
             "Saved Checkpoint": {
                 "execution_context": self._state,
                 "timestamp": self.metadata.get("last_updated"),
             },
             "Operation Status": self.status.value,
-            "Updated Metadata": dict(self.metadata),
+            "Updated Metadata": self.metadata | ({"error": self.error} if self.error else {}),
             "Checkpointer": {
                 "type": type(self.checkpointer).__name__,
                 "ready": not isinstance(self._cause, StorageError),
@@ -98,12 +98,11 @@ def scope_name(thread_id: str | None) -> str:
     return "the shared scope" if thread_id is None else f"thread {thread_id!r}"
 
 
-def describer(metadata: Mapping[str, Any] | None) -> Describe:
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+def describer(metadata: inputs.Dictionary) -> Describe:
+    given = dict(inputs.entries(metadata, "metadata"))
     return lambda saves: {
         "version": f"{saves}.0",
         "execution_id": f"exec_{secrets.token_hex(6)}",
-        **(metadata or {}),
+        **given,
         "last_updated": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
     }

@@ -125,6 +125,8 @@ def test_consistency_levels():
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
+        ('{"port": 1', "cluster_kwargs is not valid JSON"),
+        pytest.param("[" * 100_000, "cluster_kwargs is not valid JSON", id="nested"),
         ({"load_balancer": "x"}, "valid ones are .*load_balancing_policy"),
         ({"load_balancing_policy": "os.system"}, "valid ones are TokenAwarePolicy"),
         ({"default_retry_policy": "Never"}, "valid ones are RetryPolicy"),

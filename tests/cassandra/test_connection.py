@@ -1,19 +1,22 @@
 """Connecting, forking and closing, against a real server."""
 
 import asyncio
+import gc
 import os
 import socket
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import cassio
 import pytest
-from cassandra import ConsistencyLevel
-from cassandra.cluster import Session
+from cassandra import ConsistencyLevel, policies
+from cassandra.cluster import ResponseFuture, Session
+from langchain_core.messages import HumanMessage
 
 from langgraph_nappai import (
     CassandraChatMemory,
@@ -22,6 +25,7 @@ from langgraph_nappai import (
     StorageError,
 )
 from langgraph_nappai.cassandra import database
+from langgraph_nappai.steps import run
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port, session_of
 from tests.support.tables import scratch_keyspace, watching
@@ -63,6 +67,87 @@ def test_a_callers_session_stays_the_callers(cassandra, on_cassandra):
         assert session.execute(f"SELECT partition_id FROM {table}").one() == "('s',)"
         with pytest.raises(ValueError, match="session that is open"):
             CassandraChatMemory(session, cluster_kwargs={"port": 1})
+
+
+def test_a_shared_session_outlives_one_object_and_the_servers_prepared_statements(cassandra):
+    def used():
+        memory = CassandraChatMemory(session, cassandra.name, table_name="forgotten")
+        assert memory("other").messages == []
+        return memory
+
+    with session_of(cassandra.credential) as session:
+        kept, dropped = used(), [used(), used()]
+        assert len(session._request_init_callbacks) == 1
+        del dropped
+        gc.collect()
+        # A change of shape makes the server forget the table's statements, as a restart does.
+        session.execute(f"ALTER TABLE {cassandra.name}.forgotten ADD extra int")
+        kept("s").add_messages([HumanMessage("one"), HumanMessage("two")])
+        assert texts(kept("s").messages) == ["one", "two"]
+        del kept
+        gc.collect()
+        assert session._request_init_callbacks == []
+
+
+def test_objects_on_one_session_keep_their_own_consistency(cassandra, on_cassandra):
+    table, levels = f"{on_cassandra.prefix()}_chat", [ConsistencyLevel.ONE, ConsistencyLevel.ALL]
+    memories = [
+        CassandraChatMemory(
+            cassandra.session,
+            cassandra.name,
+            table_name=table,
+            cluster_kwargs={"consistency_level": level},
+        )
+        for level in levels
+    ]
+    for memory in memories:
+        round_trip(memory)
+    for memory, level in zip(memories, levels, strict=True):
+        with watching() as requests:
+            round_trip(memory)
+        assert {one.future.message.consistency_level for one in requests} == {level}
+
+
+def test_rows_and_their_cursor_come_from_one_reply(on_cassandra, monkeypatch):
+    memory, outcome = on_cassandra.memory(), database.outcome
+    for name in "abc":
+        memory(name).add_user_message("hi")
+    [template] = [
+        cql for cql in memory._database._statements if "DISTINCT" in cql and "{messages}" in cql
+    ]
+
+    def with_a_second_reply(future):
+        result = yield from outcome(future)
+        if requests:
+            request, answered = requests.pop().future, threading.Event()
+            request.message.fetch_size = 100  # so this reply has no cursor
+            request.row_factory = lambda names, rows: answered.set() or rows
+            request._query(request.coordinator_host)  # as a speculative request does
+            assert answered.wait(20)
+        return result
+
+    monkeypatch.setattr(database, "outcome", with_a_second_reply)
+    with watching() as requests:
+        rows, cursor = run(memory._database.page(template, (), 2, None))
+    assert len(rows) == 2
+    assert cursor is not None
+
+
+def test_a_ttl_that_ends_after_january_2038_is_still_stored(cassandra, on_cassandra, monkeypatch):
+    years = 19 * 365 * 86400  # ends as ten years will, counted from a later day
+    monkeypatch.setattr(database, "_LONGEST_TTL", years)
+    table = f"{on_cassandra.prefix()}_chat"
+    history = on_cassandra.memory(table, ttl=years)("s")
+    history.add_messages([HumanMessage("one"), HumanMessage("two")])
+    history.add_user_message("three")
+    assert texts(history.messages) == ["one", "two", "three"]
+    for (left,) in cassandra.session.execute(
+        f"SELECT TTL(body_blob) FROM {cassandra.name}.{table}"
+    ):
+        assert time.time() + left > 2**31 - 86400
+    graph = echo_graph(on_cassandra.saver(ttl=years // 2))
+    say(graph, "hi", thread())
+    assert said(graph, thread()) == ["hi", "re: hi"]
 
 
 def test_two_tenants_never_mix_and_cassios_session_is_left_alone(
@@ -175,6 +260,55 @@ def test_closing_leaves_no_thread_or_socket(cassandra, on_cassandra):
         assert not open_sockets()
     """
     run_program(cassandra, program)
+
+
+async def test_closing_ends_the_calls_that_are_under_way(on_cassandra, monkeypatch):
+    memory, sent = on_cassandra.memory(cluster_kwargs={"request_timeout": 600}), threading.Event()
+    round_trip(memory)
+    # The driver drops a retry like this once its session is shut down.
+    monkeypatch.setattr(ResponseFuture, "send_request", lambda *args, **kwargs: sent.set())
+    reading = asyncio.create_task(memory("s").aget_messages())
+    assert await asyncio.to_thread(sent.wait, 20)
+    await memory.aclose()
+    with pytest.raises(StorageError, match="closed"):
+        await asyncio.wait_for(reading, 20)
+
+
+def test_threads_that_use_a_checkpointer_as_it_closes_all_raise(on_cassandra):
+    saver, busy, errors = on_cassandra.saver(), threading.Semaphore(0), []
+    graph = echo_graph(saver)
+
+    def chat(name):
+        try:
+            while True:
+                say(graph, "hi", thread(name))
+                busy.release()
+        except StorageError as error:
+            errors.append(str(error))
+
+    workers = [threading.Thread(target=chat, args=(n,), daemon=True) for n in range(8)]
+    for one in workers:
+        one.start()
+    assert all(busy.acquire(timeout=60) for _ in workers)
+    saver.close()
+    for one in workers:
+        one.join(5)
+    assert ["closed" in error for error in errors] == [True] * 8
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_wrong_data_centre_is_named_beside_the_real_one(cassandra, on_cassandra, as_object):
+    policy = {"name": "TokenAwarePolicy", "local_dc": "mars"}
+    if as_object:
+        policy = policies.TokenAwarePolicy(policies.DCAwareRoundRobinPolicy("mars"))
+    real = cassandra.session.cluster.metadata.all_hosts()[0].datacenter
+    memory = on_cassandra.memory(cluster_kwargs={"load_balancing_policy": policy})
+    before = set(threading.enumerate())
+    with pytest.raises(StorageError, match=f"local_dc is 'mars'.*{real}"):
+        round_trip(memory)
+    for started in set(threading.enumerate()) - before:
+        started.join(5)
+        assert not started.is_alive()
 
 
 def test_a_closed_memory_says_so(on_cassandra):

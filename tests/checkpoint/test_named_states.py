@@ -19,7 +19,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel
 
-from langgraph_nappai import NamedStateError
+from langgraph_nappai import InMemoryCheckpointer, NamedStateError
 from tests.support.graphs import echo_graph, said, say, thread
 
 hashables = st.recursive(
@@ -171,6 +171,25 @@ async def test_nappais_four_outputs(saver):
     assert (await saver.asave(1, "  ", {"version": "mine"})).metadata["version"] == "mine"
     assert len(await saver.alist_keys()) == 2
     assert (await saver.aclear("absent")).status == "success"
+
+
+@pytest.mark.parametrize(
+    ("typed", "added"),
+    [
+        (" ", {}),
+        ("null", {}),
+        (' {"a": [1]}', {"a": [1]}),
+        ([{"a": 1}, {"b": 2}], {"a": 1, "b": 2}),
+    ],
+)
+def test_metadata_may_come_from_a_form(typed, added):
+    stored = InMemoryCheckpointer().save(1, "k", typed).metadata
+    assert {key: value for key, value in stored.items() if len(key) == 1} == added
+
+
+def test_the_outputs_of_a_failure_hold_its_cause():
+    failed = InMemoryCheckpointer().load("absent")
+    assert failed.to_dict()["Updated Metadata"] == {"error": failed.error}
 
 
 def test_nothing_mutable_is_shared(saver):
