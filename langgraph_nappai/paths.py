@@ -6,16 +6,14 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-_DEEPEST = 50
-
 
 def subscript(key: object) -> str:
     return f"[{json.dumps(key, ensure_ascii=False) if type(key) is str else repr(key)}]"
 
 
-def culprit(value: object, path: str, attempt: Callable[[Any], object]) -> str:
+def culprit(value: object, path: str, attempt: Callable[[Any], object], deepest: int = 50) -> str:
     """Describe the innermost part of `value` on which `attempt` raises."""
-    for _ in range(_DEEPEST):
+    for _ in range(deepest):
         for step, part in _parts(value):
             try:
                 attempt(part)

@@ -15,7 +15,7 @@ from langgraph_nappai.cassandra.schema import LONGEST_NAME, Table, clean_name
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.history.rows import row_id
-from langgraph_nappai.history.storage import Change, ChatStorage, Row
+from langgraph_nappai.history.storage import MARKS_OUTLIVE, Change, ChatStorage, Row
 from langgraph_nappai.steps import Steps
 
 _COLUMNS = {"partition_id": "text", "row_id": "timeuuid", "body_blob": "text"}
@@ -31,12 +31,16 @@ STAMPS = (
     "WHERE partition_id = ? AND row_id >= ? LIMIT ?"
 )
 MARKS = _READ.format("{marks}") + "> ?"
-CLEARED = _READ.format("{marks}") + "= ?"
+OLDEST = _READ.format("{messages}") + ">= ? ORDER BY row_id ASC LIMIT 1"
+MARK = _READ.format("{marks}") + "= ?"
 PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
 DELETE_ROWS, DELETE_MARKS = (_DELETE.format(table) for table in ("{messages}", "{marks}"))
 SESSIONS = "SELECT DISTINCT partition_id FROM {messages}"
-TABLE_ID = "SELECT id FROM system_schema.tables WHERE keyspace_name = ? AND table_name = ?"
-_READS = (ROWS, STAMPS, MARKS, CLEARED, SESSIONS, TABLE_ID)
+TABLE = (
+    "SELECT id, default_time_to_live FROM system_schema.tables "
+    "WHERE keyspace_name = ? AND table_name = ?"
+)
+_READS = (ROWS, OLDEST, STAMPS, MARKS, MARK, SESSIONS, TABLE)
 _STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
@@ -44,17 +48,19 @@ class CassandraChatStorage(ChatStorage):
     def __init__(self, database: Database, table: str, ttl: int) -> None:
         self._database = database
         self.name = table
-        self._ttl = ttl or UNSET_VALUE  # which leaves a table's default_time_to_live in force
+        self._ttl = ttl
+        self._default_ttl = 0
         self._identity = ""
 
     def identity(self, fresh: bool = False) -> Steps[str]:
         if fresh or not self._identity:
             yield from self._database.server_ticks()  # connects, as a bundle may name the keyspace
-            found = yield from self._database.query(TABLE_ID, self._database.keyspace, self.name)
+            found = yield from self._database.query(TABLE, self._database.keyspace, self.name)
             _, table = self.describe()
             if not found:
                 raise StorageError(f"table {table} does not exist")
-            self._identity = f"{table}:{found[0][0]}"
+            [(id, self._default_ttl)] = found
+            self._identity = f"{table}:{id}"
         return self._identity
 
     def describe(self) -> tuple[str, str]:
@@ -70,17 +76,31 @@ class CassandraChatStorage(ChatStorage):
         found = yield from self._database.query(STAMPS, session, since or _BEGINNING, limit or ALL)
         return {id: written or 0 for id, written in found}
 
+    def oldest(self, session: str) -> Steps[list[Row]]:
+        found = yield from self._database.query(OLDEST, session, _BEGINNING)
+        return [Row(id, body, written or 0) for id, body, written in found]
+
     def marks(self, session: str) -> Steps[list[Row]]:
         return list(map(Row._make, (yield from self._database.query(MARKS, session, _BEGINNING))))
 
+    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
+        found = yield from self._database.query(MARK, session, id)
+        return Row(*found[0]) if found else None
+
     def cleared_at(self, session: str) -> Steps[int]:
-        found = yield from self._database.query(CLEARED, session, _BEGINNING)
-        return int(found[0][2]) if found else 0
+        mark = yield from self.mark(session, _BEGINNING)
+        return mark.written if mark else 0
 
     def write(self, session: str, change: Change) -> Steps[None]:
+        if change.marks and not self._ttl:
+            yield from self.identity()  # marks follow the default ttl of the rows' table
+        ttl = self._ttl or self._default_ttl
+        marks_ttl = ttl + MARKS_OUTLIVE if ttl else UNSET_VALUE
         # In series, so a reader of a large change sees a beginning of it, and no holes.
-        rows = ((PUT_MARK, change.marks), (PUT_ROW, change.added), (PUT_ROW, change.edited))
-        calls = ((cql, (session, *row, self._ttl)) for cql, some in rows for row in some)
+        calls = [(PUT_MARK, (session, *mark, marks_ttl)) for mark in change.marks]
+        for row in (*change.added, *change.edited):
+            # An unset ttl leaves the table's default_time_to_live in force.
+            calls.append((PUT_ROW, (session, *row, self._ttl or UNSET_VALUE)))
         for batch in in_batches(calls):
             yield from self._database.write(batch)
 

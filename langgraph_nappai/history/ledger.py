@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
+from langchain_core.messages import BaseMessage
+
 from langgraph_nappai.clock import now, ticks_at
 from langgraph_nappai.errors import check_format
 from langgraph_nappai.history import rows
@@ -35,6 +37,7 @@ class Slot:
     # A hidden message lives in its mark, and counts only while this row of the transcript
     # exists: langchain-community's `clear()` knows nothing of marks.
     witness: str | None = None
+    marked: bool = False
 
 
 class Ledger:
@@ -47,6 +50,7 @@ class Ledger:
         self.put_off: object = ()  # the moment at which news was left for later
         self._slots: dict[str, Slot] = {}
         self._newest: Row | None = None
+        self._newest_mark: Row | None = None
         self._unchecked: dict[UUID, int] = {}
         self._clock = 0
         self._unsent: Change | None = None
@@ -54,7 +58,9 @@ class Ledger:
     @property
     def weight(self) -> int:
         """About how many bytes this takes."""
-        return _BYTES_PER_SLOT * len(self._slots)
+        return _BYTES_PER_SLOT * len(self._slots) + (
+            len(self._newest.body or "") if self._newest else 0
+        )
 
     def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
         """Read the transcript, and return the state that it implies.
@@ -66,6 +72,7 @@ class Ledger:
         self._clock = max(began, latest)
         self._newest = found[0] if found else None
         self._unchecked = {row.id: row.written for row in found[:1]}
+        self._newest_mark = next((m for m in marked if m.id in self._unchecked), None)
         marks = {mark.id: _read_mark(mark) for mark in marked}
         witnesses = {str(row.id) for row in found} if marks else ()
         hidden = [
@@ -82,11 +89,15 @@ class Ledger:
             message.id = message.id or f"row-{row.id}"
             mark = marks.get(row.id, {})
             place = mark.get("place", row.id.time)
-            slot = Slot(row.id, row.written, digest(row.body), place, mark.get("witness"))
+            slot = Slot(
+                row.id, row.written, digest(row.body), place, mark.get("witness"), bool(mark)
+            )
             key = unique(message.id, self._slots)
             self._slots[key] = slot
             if place is not None:
                 item = known.get(slot.digest) if key == message.id else None
+                if item is None and message.additional_kwargs.get(rows.PLACEHOLDER):
+                    item = _original(message, known)
                 placed.append((place, item or mark.get("raw") or message))
         return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
@@ -151,7 +162,9 @@ class Ledger:
                 # An edit outranks the row that it replaces, but not a clear since then.
                 slot.written += not is_new
                 (added if is_new else edited).append(Row(slot.row_id, item.body, slot.written))
-            if moved or ((is_new or rewritten) and (slot.witness or item.raw is not None)):
+            # A row that is written again lives longer, and so must its mark.
+            needs_mark = slot.marked or slot.witness or item.raw is not None
+            if moved or ((is_new or rewritten) and needs_mark):
                 marks.append(self._mark(slot, item))
             if rewritten:
                 slot.digest = item.digest
@@ -167,11 +180,17 @@ class Ledger:
             or any(id.time <= newest.id.time for id in new_ids)
         ):
             edited += self._touch(newest, edited)
+            mark = self._newest_mark
+            if mark and mark.id == newest.id and all(mark.id != other.id for other in marks):
+                marks.append(mark._replace(written=mark.written + 1))
         since = min((id.time for id in self._unchecked), default=0)
         self._unchecked |= {r.id: r.written for r in (*added, *edited) if r.id.time >= since}
         candidates = filter(None, (newest, *added, *edited))
         self._newest = max(candidates, key=lambda row: (row.id.time, row.written), default=None)
-        self._clock = max([self._clock, *(row.written for row in edited)])
+        for mark in marks:
+            if self._newest and mark.id == self._newest.id:
+                self._newest_mark = mark
+        self._clock = max([self._clock, *(row.written for row in (*edited, *marks))])
         if added or edited or marks:
             self._unsent = Change(added, edited, marks)
 
@@ -209,12 +228,25 @@ class Ledger:
         return [newest._replace(written=newest.written + 1)]
 
     def _mark(self, slot: Slot, item: Item | None) -> Row:
+        slot.marked = True
         mark: dict[str, Any] = {"format": FORMAT, "place": slot.place}
         if item and item.raw is not None:
             mark["raw"] = item.raw
         if item and slot.witness:
             mark |= {"body": item.body, "witness": slot.witness}
         return Row(slot.row_id, json.dumps(mark), self._clock)
+
+
+def _original(placeholder: BaseMessage, known: Mapping[bytes, Any]) -> BaseMessage | None:
+    """The graph's own message, which a placeholder in the transcript must not replace."""
+    call_id = getattr(placeholder, "tool_call_id", None)
+    for message in known.values():
+        if isinstance(message, BaseMessage) and (
+            message.id == placeholder.id
+            or (call_id and not message.id and call_id == getattr(message, "tool_call_id", None))
+        ):
+            return message
+    return None
 
 
 def _read_mark(row: Row) -> dict[str, Any]:

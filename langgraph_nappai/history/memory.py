@@ -2,62 +2,54 @@
 
 from __future__ import annotations
 
-import hashlib
-import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 from langchain_core.chat_history import BaseChatMessageHistory
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langgraph_nappai import inputs
 from langgraph_nappai.clock import date_of
 from langgraph_nappai.history import rows
+from langgraph_nappai.history.attempts import Attempts
 from langgraph_nappai.history.session import Clock, Session, audit
 from langgraph_nappai.history.storage import ChatStorage, Row
-from langgraph_nappai.history.window import recent_messages, starts_turn
+from langgraph_nappai.history.window import StartOn, recent_messages, starts_turn
 from langgraph_nappai.steps import Closing, Steps, paged_twins, run, twins
 
-_RETRY_WINDOW = 600  # seconds
-_FAILURES_REMEMBERED = 1000
+
+def _session_id(given: object) -> str:
+    id = inputs.identifier(given, "session_id")
+    if not id:
+        raise ValueError("session_id must not be empty")
+    inputs.check_key(id, "session_id")
+    return id
 
 
-class Attempts:
-    """Row ids for new messages. A write that failed may have landed, so its retry gets the same."""
-
-    def __init__(self) -> None:
-        self._ids = rows.RowIds()
-        self._failed: OrderedDict[bytes, tuple[float, list[UUID]]] = OrderedDict()
-
-    def ids_for(self, session: str, bodies: list[str], newest: int) -> list[UUID]:
-        earlier = self._failed.pop(self._key(session, bodies), None) if self._failed else None
-        if earlier and time.monotonic() - earlier[0] < _RETRY_WINDOW:
-            return earlier[1]
-        return self._ids.after(newest, len(bodies))
-
-    def failed(self, session: str, bodies: list[str], ids: list[UUID]) -> None:
-        self._failed[self._key(session, bodies)] = (time.monotonic(), ids)
-        if len(self._failed) > _FAILURES_REMEMBERED:
-            self._failed.popitem(last=False)
-
-    def _key(self, session: str, bodies: list[str]) -> bytes:
-        return hashlib.sha256("\n".join([*bodies, repr(session)]).encode()).digest()
+def _opened(session: Session, page: list[Row]) -> list[BaseMessage]:
+    return [message for _, message in session.decode(reversed(page))]
 
 
 class ChatHistory(BaseChatMessageHistory):
     """The messages of one session, oldest first. A chat memory makes it."""
 
     def __init__(self, session: Session, attempts: Attempts) -> None:
-        self.session_id = session.id
         self._session = session
         self._attempts = attempts
-        self._just_read: Clock | None = None
+        self._just_read: dict[Session, Clock] = {}
 
     def __repr__(self) -> str:
         return f"ChatHistory({self.session_id!r})"
+
+    @property
+    def session_id(self) -> str:
+        """Assigning to it turns this history to another session."""
+        return self._session.id
+
+    @session_id.setter
+    def session_id(self, session_id: inputs.Id) -> None:
+        self._session = self._session.renamed(_session_id(session_id))
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -65,38 +57,51 @@ class ChatHistory(BaseChatMessageHistory):
 
     def _get_messages(self) -> Steps[list[BaseMessage]]:
         """The whole transcript."""
-        return self._opened((yield from self._newest(None)))
+        session = self._session
+        page = yield from self._newest(session, None)
+        return _opened(session, page)
 
-    def _recent(self, n: inputs.Count = 10) -> Steps[list[BaseMessage]]:
-        """`recent_messages(history.messages, n)`, reading about `n` rows."""
-        wanted = inputs.count(n, "n")
+    def _recent(
+        self, n: inputs.Count = 10, *, include_system: bool = False, start_on: StartOn = None
+    ) -> Steps[list[BaseMessage]]:
+        """`recent_messages(history.messages, n, ...)`, reading about `n` rows."""
+        session, wanted = self._session, inputs.count(n, "n")
         size = max(wanted, 1)
-        page = yield from self._newest(size)
-        messages = self._opened(page)
+        page = yield from self._newest(session, size)
+        messages = _opened(session, page)
         while len(page) == size and not (
             len(messages) >= wanted and any(map(starts_turn, messages))
         ):
             size = min(2 * size, 1000)
-            page = yield from self._session.rows(size, page[-1].id)
-            messages = self._opened(page) + messages
-        return recent_messages(messages, wanted)
+            page = yield from session.rows(size, page[-1].id)
+            messages = _opened(session, page) + messages
+        if inputs.flag(include_system, "include_system") and len(page) == size:
+            oldest = yield from session.oldest()
+            messages[:0] = _opened(session, [row for row in oldest if row.id != page[-1].id])
+        return recent_messages(messages, wanted, include_system=include_system, start_on=start_on)
+
+    def add_user_message(self, message: HumanMessage | str) -> None:
+        # A pair has no id of its own, so a retry is the same as the attempt before it.
+        self.add_messages([message if isinstance(message, BaseMessage) else ("human", message)])
+
+    def add_ai_message(self, message: AIMessage | str) -> None:
+        self.add_messages([message if isinstance(message, BaseMessage) else ("ai", message)])
 
     def _add_messages(self, messages: Sequence[Any]) -> Steps[None]:
         """Append messages in order. If one cannot be stored, none is."""
         is_pair = isinstance(messages, tuple) and [*map(type, messages)] == [str, str]
         if is_pair or isinstance(messages, BaseMessage | str | dict):
             raise TypeError("add_messages takes a list; use add_message for a single message")
-        bodies = [rows.encode(one, f"messages[{index}]") for index, one in enumerate(messages)]
-        if not bodies:
-            return
-        clock, self._just_read = self._just_read, None
-        clock = clock or (yield from self._session.clock())
-        ids = self._attempts.ids_for(self.session_id, bodies, clock.ticks)
-        try:
-            yield from self._session.append(ids, bodies, clock)
-        except BaseException:
-            self._attempts.failed(self.session_id, bodies, ids)
-            raise
+        session, bodies, given, named = self._session, [], [], True
+        for index, one in enumerate(messages):
+            label = f"messages[{index}]"
+            bodies.append(rows.encode(one, label))
+            message = rows.without_new_id(one, label)
+            given.append(bodies[-1] if message is one else rows.encode(message, label))
+            named = named and bool(message.id)
+        if bodies:
+            clock = self._just_read.pop(session, None)
+            yield from self._attempts.append(session, bodies, given, named, clock)
 
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
@@ -105,16 +110,14 @@ class ChatHistory(BaseChatMessageHistory):
 
     def _clear(self) -> Steps[None]:
         """Erase the session."""
-        self._just_read = None
+        self._just_read = {}
         return self._session.clear()
 
-    def _newest(self, limit: int | None) -> Steps[list[Row]]:
-        page = yield from self._session.rows(limit)
-        self._just_read = Clock(page[0].id.time, page[0].written) if page else Clock(0, 0)
+    def _newest(self, session: Session, limit: int | None) -> Steps[list[Row]]:
+        page = yield from session.rows(limit)
+        clock = Clock(page[0].id.time, page[0].written) if page else Clock(0, 0)
+        self._just_read = {session: clock}
         return page
-
-    def _opened(self, page: list[Row]) -> list[BaseMessage]:
-        return [message for _, message in self._session.decode(reversed(page))]
 
     aget_messages = twins(_get_messages)[1]
     recent, arecent = twins(_recent)
@@ -131,10 +134,7 @@ class ChatMemory(Closing):
 
     def __call__(self, session_id: inputs.Id) -> ChatHistory:
         """The history of a session. This does no I/O."""
-        id = inputs.identifier(session_id, "session_id")
-        if not id:
-            raise ValueError("session_id must not be empty")
-        inputs.check_key(id, "session_id")
+        id = _session_id(session_id)
         return ChatHistory(Session(self._storage, id, self._skip_unreadable), self._attempts)
 
     def _sessions(self) -> Iterator[Steps[list[str]]]:

@@ -12,7 +12,10 @@ from langgraph_nappai.history.window import recent_messages
 
 
 class RecentMessagesMiddleware(AgentMiddleware[Any, Any]):
-    """Send the model `recent_messages(messages, n)`. State and transcript keep everything."""
+    """Send the model the last `n` messages, from a human one on, and a leading system message.
+
+    State and transcript keep everything.
+    """
 
     def __init__(self, n: inputs.Count = 10) -> None:
         super().__init__()
@@ -31,4 +34,5 @@ class RecentMessagesMiddleware(AgentMiddleware[Any, Any]):
         return await handler(self._windowed(request))
 
     def _windowed(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        return request.override(messages=recent_messages(request.messages, self._n))
+        window = recent_messages(request.messages, self._n, include_system=True, start_on="human")
+        return request.override(messages=window)

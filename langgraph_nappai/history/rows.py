@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import os
 import random
 import threading
+from functools import reduce
+from operator import getitem
 from typing import Any
 from uuid import UUID
 
@@ -15,7 +19,11 @@ from langgraph_nappai.errors import UnreadableMessageError
 from langgraph_nappai.history.storage import Row
 from langgraph_nappai.paths import culprit
 
-LARGEST_MESSAGE = 4 * 1024 * 1024  # bytes of JSON; Astra DB takes values of up to 5 MB
+LARGEST_MESSAGE = 32 * 1024 * 1024  # bytes of JSON
+LARGEST_ROW = 4 * 1024 * 1024  # Astra DB takes values of up to 5 MB
+PLACEHOLDER = "nappai_placeholder"  # in the `additional_kwargs` of what stands for a message
+_BYTES = os.urandom(16).hex()  # tags base64 while a message is encoded, and is never stored
+_SPARE_DEPTH = 100  # a reader's call stack may be deeper than the writer's
 GAP = 10  # ticks from one row to the next, which leaves room to put a row between them
 _KINDS = ("Human", "AI", "System", "Chat", "Function", "Tool")
 _READABLE = {"remove", *(k.lower() for k in _KINDS), *(f"{k}MessageChunk" for k in _KINDS)}
@@ -30,6 +38,18 @@ def as_message(item: Any, label: str) -> BaseMessage:
         raise ValueError(f"{label}, of type {type(item).__name__}, is not a message") from None
 
 
+def without_new_id(item: Any, label: str) -> BaseMessage:
+    """`as_message`, but with no id that was made up just now, as it would differ each time."""
+    message = as_message(item, label)
+    if message is not item and not (isinstance(item, dict) and item.get("id")):
+        message.id = None
+    return message
+
+
+class TooLargeError(ValueError):
+    """A message would be stored if it were smaller."""
+
+
 def encode(item: Any, label: str, spare: int = 0) -> str:
     """The body of a row. A refusal names the message and the part at fault, never its text."""
     message = as_message(item, label)
@@ -37,25 +57,61 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
     if message.type not in _READABLE:
         raise ValueError(f"{refusal}: LangChain cannot read back its type, {message.type!r}")
     try:
-        data = message.model_dump(warnings="error")
-    except ValueError:
-        raise ValueError(f"{refusal}: one of its fields has the wrong type") from None
-    try:
-        body = json.dumps({"type": message.type, "data": data})
-    except (TypeError, ValueError):
-        raise ValueError(f"{refusal}: {culprit(message, label, _as_json)}, is not JSON") from None
+        body = as_json({"type": message.type, "data": message.model_dump(warnings="error")})
+        if _BYTES in body:
+            row, paths = json.loads(body), list[Any]()
+            body = json.dumps(_untagged(row, [], paths) | {"bytes": paths})
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"{refusal}: {_fault(message, label)}") from None
     if len(body) + spare > LARGEST_MESSAGE:
-        raise ValueError(f"{refusal}: it has {len(body):,} bytes, the limit is {LARGEST_MESSAGE:,}")
+        size = f"it has {len(body):,} bytes, the limit is {LARGEST_MESSAGE:,}"
+        raise TooLargeError(f"{refusal}: {size}")
     return body
 
 
-def _as_json(part: object) -> str:
-    return json.dumps(part, default=lambda model: model.model_dump())
+def as_json(part: object) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes | bytearray):
+            return _BYTES + base64.b64encode(value).decode()
+        if hasattr(value, "model_dump"):
+            return value.model_dump()
+        raise TypeError
+
+    text = json.dumps(part, default=plain)
+    if text.count("[") + text.count("{") > _SPARE_DEPTH:
+        json.loads("[" * _SPARE_DEPTH + text + "]" * _SPARE_DEPTH)
+    return text
+
+
+def _fault(message: BaseMessage, label: str) -> str:
+    try:
+        as_json(dict(message))
+    except RecursionError:
+        return f"{culprit(message, label, as_json, deepest=1)}, is nested too deeply"
+    except (TypeError, ValueError):
+        return f"{culprit(message, label, as_json)}, is not JSON"
+    return "one of its fields has the wrong type or is nested too deeply"
+
+
+def _untagged(value: Any, path: list[Any], paths: list[Any]) -> Any:
+    """Bytes are stored as plain base64, which any reader takes. `paths` gets where they are."""
+    if isinstance(value, dict):
+        return {key: _untagged(part, [*path, key], paths) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_untagged(part, [*path, index], paths) for index, part in enumerate(value)]
+    if isinstance(value, str) and value.startswith(_BYTES):
+        paths.append(path)
+        return value.removeprefix(_BYTES)
+    return value
 
 
 def decode(row: Row, session: str) -> BaseMessage:
     try:
-        return messages_from_dict([json.loads(row.body)])[0]
+        stored = json.loads(row.body)
+        for *path, last in stored.get("bytes", ()):
+            holder = reduce(getitem, path, stored)
+            holder[last] = base64.b64decode(holder[last])
+        return messages_from_dict([stored])[0]
     except Exception as error:
         raise UnreadableMessageError(
             f"row {row.id} of session {session!r} is not a message ({type(error).__name__}); "

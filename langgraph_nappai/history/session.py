@@ -11,12 +11,14 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_nappai.clock import now
 from langgraph_nappai.errors import UnreadableMessageError
-from langgraph_nappai.history import rows
+from langgraph_nappai.history import overflow, rows
 from langgraph_nappai.history.storage import Change, ChatStorage, Row
 from langgraph_nappai.steps import Steps, together
 
 logger = logging.getLogger("langgraph_nappai")
 _audit_log = logging.getLogger("langgraph_nappai.audit")
+_PAGE_BYTES = 4 * 1024 * 1024
+_FIRST_PAGE, _LARGEST_PAGE = 100, 1000  # rows
 
 
 def audit(storage: ChatStorage, action: str, session_id: str | None) -> None:
@@ -49,13 +51,41 @@ class Session:
         self.id = id
         self._storage = storage
         self._skip_unreadable = skip_unreadable
+        self._pieces: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
+
+    def renamed(self, id: str) -> Session:
+        return Session(self._storage, id, self._skip_unreadable)
 
     def identity(self, fresh: bool = False) -> Steps[str]:
         return self._storage.identity(fresh)
 
     def rows(self, limit: int | None = None, before: UUID | None = None) -> Steps[list[Row]]:
-        found = yield from self._storage.rows(self.id, limit, before)
+        """Newest first. Each page is sized by the largest row of the one before."""
+        found: list[Row] = []
+        size = _FIRST_PAGE
+        while size := size if limit is None else min(size, limit - len(found)):
+            page = yield from self._storage.rows(self.id, size, before)
+            found += page
+            if len(page) < size:
+                break
+            largest = max(len(row.body or "") for row in page)
+            size, before = min(_PAGE_BYTES // (largest + 1) + 1, _LARGEST_PAGE), page[-1].id
         audit(self._storage, "read", self.id)
+        return (yield from self._with_pieces(found))
+
+    def oldest(self) -> Steps[list[Row]]:
+        found = yield from self._storage.oldest(self.id)
+        return (yield from self._with_pieces(found))
+
+    def _with_pieces(self, found: list[Row]) -> Steps[list[Row]]:
+        for index, row in enumerate(found):
+            if ids := overflow.piece_ids(row):
+                self._pieces[row.id] = ids
+                pieces = yield from together((self._storage.mark(self.id, id) for id in ids), 4)
+                if all(piece and piece.body for piece in pieces):
+                    found[index] = row._replace(body="".join(piece.body for piece in pieces))
+                else:
+                    logger.warning("row %s of session %r is read shortened", row.id, self.id)
         return found
 
     def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
@@ -89,7 +119,18 @@ class Session:
             yield from write(cleared + 1)
 
     def write(self, change: Change) -> Steps[None]:
-        yield from self._storage.write(self.id, change)
+        added, edited = ([*map(overflow.split, some)] for some in (change.added, change.edited))
+        marks = [*(piece for _, pieces in (*added, *edited) for piece in pieces), *change.marks]
+        stored = Change([row for row, _ in added], [row for row, _ in edited], marks)
+        yield from self._storage.write(self.id, stored)
+        for row in (*stored.added, *stored.edited):
+            ids = overflow.piece_ids(row)
+            # What an edit took out of a message must not stay behind in its old pieces.
+            if old := [id for id in self._pieces.get(row.id, ()) if id not in ids]:
+                blanks = [Row(id, "", row.written) for id in old]
+                yield from self._storage.write(self.id, Change(marks=blanks))
+            if ids or old:
+                self._pieces[row.id] = ids
         audit(self._storage, "write", self.id)
 
     def clear(self) -> Steps[None]:

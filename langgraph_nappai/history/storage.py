@@ -9,6 +9,9 @@ from uuid import UUID
 
 from langgraph_nappai.steps import DONE, Steps
 
+# Seconds by which marks outlive `ttl`. They are written before their rows, and read after them.
+MARKS_OUTLIVE = 10
+
 
 class Row(NamedTuple):
     id: UUID  # its time orders the session
@@ -39,14 +42,23 @@ class ChatStorage(ABC):
         """The role and the table, for the audit log."""
 
     @abstractmethod
-    def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]: ...
+    def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
+        """Fewer than `limit` only if there are no more."""
 
     @abstractmethod
     def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
         """When each row from `since` on was written, without its body."""
 
     @abstractmethod
-    def marks(self, session: str) -> Steps[list[Row]]: ...
+    def oldest(self, session: str) -> Steps[list[Row]]:
+        """The first row, if there is one."""
+
+    @abstractmethod
+    def marks(self, session: str) -> Steps[list[Row]]:
+        """All marks but those whose id has the time 0."""
+
+    @abstractmethod
+    def mark(self, session: str, id: UUID) -> Steps[Row | None]: ...
 
     @abstractmethod
     def cleared_at(self, session: str) -> Steps[int]:

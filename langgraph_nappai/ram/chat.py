@@ -13,7 +13,7 @@ from uuid import UUID
 
 from langgraph_nappai import inputs
 from langgraph_nappai.history.memory import ChatMemory
-from langgraph_nappai.history.storage import Change, ChatStorage, Row
+from langgraph_nappai.history.storage import MARKS_OUTLIVE, Change, ChatStorage, Row
 from langgraph_nappai.steps import DONE, Steps, ready
 
 
@@ -65,7 +65,7 @@ class RamChatStorage(ChatStorage):
     def __init__(self, ttl: float | None) -> None:
         self.name = f"ram:{os.urandom(8).hex()}"
         self._guard = threading.Lock()
-        self._rows, self._marks = _Table(ttl), _Table(ttl)
+        self._rows, self._marks = _Table(ttl), _Table(ttl and ttl + MARKS_OUTLIVE)
 
     def identity(self, fresh: bool = False) -> Steps[str]:
         return ready(self.name)
@@ -82,9 +82,19 @@ class RamChatStorage(ChatStorage):
         found = yield from self.rows(session, limit, None)
         return {r.id: r.written for r in found if since is None or _order(r.id) >= _order(since)}
 
+    def oldest(self, session: str) -> Steps[list[Row]]:
+        with self._guard:
+            self._rows.expire()
+            ids, rows = self._rows.sessions.get(session, ([], {}))
+            return ready([rows[id] for id in ids[:1]])
+
     def marks(self, session: str) -> Steps[list[Row]]:
         with self._guard:
-            return ready(self._marks.newest(session, None))
+            return ready([mark for mark in self._marks.newest(session, None) if mark.id.time])
+
+    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
+        with self._guard:
+            return ready(self._marks.sessions.get(session, ([], {}))[1].get(id))
 
     def cleared_at(self, session: str) -> Steps[int]:
         return ready(0)

@@ -3,12 +3,13 @@
 import uuid
 
 import pytest
+from cassandra.cluster import Session
 from langchain_community.chat_message_histories import CassandraChatMessageHistory
 from langchain_core.messages import AIMessage, HumanMessage
 
-from langgraph_nappai import UnreadableMessageError
-from tests.support.graphs import plain, texts
-from tests.support.messages import EVERY_KIND
+from langgraph_nappai import InMemoryCheckpointer, UnreadableMessageError
+from tests.support.graphs import echo_graph, plain, texts, thread
+from tests.support.messages import EVERY_KIND, photo
 from tests.support.tables import watching
 
 TURN = [HumanMessage("q"), AIMessage("call"), AIMessage("result"), AIMessage("a")]
@@ -30,6 +31,58 @@ def test_the_incumbent_and_ours_share_a_table(on_cassandra, cassandra, creator):
         clearer.clear()
         writer.add_user_message("anew")
         assert texts(ours.messages) == texts(theirs.messages) == ["anew"]
+
+
+def test_a_large_message_leaves_a_row_that_others_can_read(on_cassandra, cassandra):
+    name = f"{on_cassandra.prefix()}_chat"
+    ours = on_cassandra.memory(name, ttl=1000)("s")
+    large = [
+        HumanMessage([{"type": "text", "text": "this?"}, photo(6_000_000)]),
+        AIMessage("ñ" * 900_000, additional_kwargs={"signature": b"\xff"}),
+    ]
+    ours.add_messages(large)
+    assert ours.messages == large
+    question, answer = CassandraChatMessageHistory(
+        "s", cassandra.session, cassandra.name, name
+    ).messages
+    assert (question.text[:5], answer.text[:1000]) == ("this?", "ñ" * 1000)
+    assert all(len(row.body_blob) < 5_000_000 for row in cassandra.rows(name))
+    marks = f"SELECT TTL(body_blob) FROM {cassandra.name}.{name}_marks WHERE partition_id = 's'"
+    assert {900 < ttl < 1100 for (ttl,) in cassandra.session.execute(marks)} == {True}
+    format_1_reads = f"{marks} AND row_id > 00000000-0000-1000-8000-000000000000"
+    assert list(cassandra.session.execute(format_1_reads)) == []
+    ours.clear()
+    assert not any(row.body_blob for row in cassandra.rows(f"{name}_marks"))
+
+
+def test_an_edit_erases_the_pieces_of_a_large_message(on_cassandra, cassandra):
+    name = f"{on_cassandra.prefix()}_chat"
+    graph = echo_graph(InMemoryCheckpointer(history=on_cassandra.memory(name)))
+    large = HumanMessage([photo(5_000_000)], id="1")
+    graph.invoke({"messages": [large, HumanMessage("one")]}, thread())
+    assert any(row.body_blob for row in cassandra.rows(f"{name}_marks"))
+    graph.update_state(thread(), {"messages": [HumanMessage("redacted", id="1")]}, "answer")
+    assert not any(row.body_blob for row in cassandra.rows(f"{name}_marks"))
+
+
+def test_a_short_page_is_not_the_end(on_cassandra, monkeypatch):
+    history, execute = on_cassandra.memory()("s"), Session.execute_async
+    history.add_messages(TURN * 5)
+
+    def with_short_pages(session, query, *args, **kwargs):
+        query.fetch_size = 3
+        return execute(session, query, *args, **kwargs)
+
+    monkeypatch.setattr(Session, "execute_async", with_short_pages)
+    assert (history.recent(12), history.messages) == (TURN * 3, TURN * 5)
+
+
+def test_pages_shrink_where_messages_are_large(on_cassandra):
+    history = on_cassandra.memory()("s")
+    history.add_messages([HumanMessage("x" * 45_000)] * 220)
+    with watching() as requests:
+        assert len(history.messages) == 220
+    assert max(request.received for request in requests) < 5_000_000
 
 
 def test_a_turn_is_one_write_and_the_last_ten_are_ten_rows(on_cassandra):

@@ -17,11 +17,17 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langgraph_nappai import StorageError, recent_messages
 from tests.support.graphs import plain, texts
-from tests.support.messages import EVERY_KIND
+from tests.support.messages import EVERY_KIND, nested, photo
+from tests.support.outage import Outage
 from tests.support.tables import clock_off_by
 
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    st.none()
+    | st.binary()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=4,
 )
@@ -97,17 +103,15 @@ def changed(message, **fields):
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
-        (
-            ToolMessage("private", tool_call_id="1", artifact=[b"x"]),
-            r"\.artifact\[0\], of type bytes",
-        ),
+        (ToolMessage("private", tool_call_id="1", artifact=[{1}]), r"\.artifact\[0\], of type set"),
+        (ToolMessage("private", tool_call_id="1", artifact=nested(20_000)), "artifact.*too deeply"),
         (AIMessage("private", response_metadata={"on": date.min}), r'\["on"\], of type date'),
         (lc.BaseMessage("private", type="whisper"), "whisper"),
         (changed(HumanMessage("private"), name=7), "wrong type"),
-        (HumanMessage("private" * 600_000), "the limit is 4,194,304"),
+        (HumanMessage("private" * 4_800_000), "the limit is 33,554,432"),
         (object(), "is not a message"),
     ],
-    ids=["bytes", "date", "type", "field", "size", "object"],
+    ids=["set", "depth", "date", "type", "field", "size", "object"],
 )
 def test_a_message_that_cannot_be_stored_is_refused_before_anything_is_written(memory, bad, reason):
     with pytest.raises(ValueError, match=rf"messages\[1\].*{reason}") as refusal:
@@ -117,8 +121,20 @@ def test_a_message_that_cannot_be_stored_is_refused_before_anything_is_written(m
 
 
 def test_the_largest_message_is_stored(memory):
-    memory("s").add_messages([HumanMessage("x" * 4_194_000)] * 2)
-    assert [len(text) for text in texts(memory("s").messages)] == [4_194_000] * 2
+    large = HumanMessage([{"type": "text", "text": "this?"}, photo(33_554_000), {"raw": b"\xff"}])
+    memory("s").add_messages([large, AIMessage("a cat")])
+    assert memory("s").messages[0] == large
+
+
+def test_a_history_follows_its_session_id(memory):
+    history = memory("ann")
+    history.add_user_message("a")
+    history.session_id = 7
+    history.add_user_message("b")
+    with pytest.raises(ValueError, match="session_id"):
+        history.session_id = ""
+    assert (history.session_id, texts(history.messages)) == ("7", ["b"])
+    assert texts(memory("ann").messages) == ["a"]
 
 
 @pytest.mark.parametrize("bad", [None, "", "\ud800", "x" * 1025], ids=repr)
@@ -177,6 +193,32 @@ def test_a_retry_after_a_lost_answer_does_not_duplicate(memory, monkeypatch):
     assert texts(memory("s").messages) == ["q", "a", "q", "a"]
 
 
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_retry_never_reorders_or_drops(memory, lands):
+    def fail(session, add):
+        history = memory(session)
+        history.add_ai_message("sure?")
+        history.recent()
+        with Outage(memory)(lands), pytest.raises(StorageError):
+            add(history)
+        return memory(session)
+
+    history = fail("at once", lambda history: history.add_user_message("yes"))
+    history.add_user_message("yes")
+    assert texts(history.messages) == ["sure?", "yes"]
+
+    history = fail("another", lambda history: history.add_messages([HumanMessage("yes", id=None)]))
+    history.add_ai_message("really?")
+    history.add_messages([HumanMessage("yes", id=None)])
+    assert texts(history.messages) == ["sure?", *["yes"] * lands, "really?", "yes"]
+
+    yes = HumanMessage("yes", id="1")
+    history = fail("later", lambda history: history.add_message(yes))
+    history.add_ai_message("hello?")
+    history.add_message(yes)
+    assert texts(history.messages)[1:] == (["yes", "hello?"] if lands else ["hello?", "yes"])
+
+
 def test_each_message_expires_on_its_own(make_memory):
     memory = make_memory(ttl="3")
     memory("gone").add_user_message("x")
@@ -204,6 +246,8 @@ def test_the_audit_log_says_who_did_what_but_not_what_was_said(memory, caplog):
 
 def conversation(script):
     kinds = {"h": HumanMessage, "a": AIMessage, "t": lambda x: ToolMessage(x, tool_call_id="1")}
+    kinds["s"] = lc.SystemMessage
+    kinds["c"] = lambda x: AIMessage(x, tool_calls=[{"name": "f", "args": {}, "id": "1"}])
     return [kinds[letter](letter) for letter in script]
 
 
@@ -216,6 +260,9 @@ def conversation(script):
         ("haha", 0, "ha"),
         ("aattt", 2, "attt"),
         ("aaaa", "2", "aa"),
+        ("hctahcta", 7, "ahcta"),
+        ("actct", 2, "actct"),
+        ("ctct", 2, "ct"),
         ("tt", 5, ""),
         ("", 5, ""),
     ],
@@ -226,11 +273,32 @@ def test_the_window(memory, script, n, expected):
     assert "".join(texts(memory("s").recent(n))) == expected
 
 
-@given(st.text("hat"), st.integers(0, 12))
+@pytest.mark.parametrize(
+    ("script", "n", "start_on", "expected"),
+    [
+        ("shctahcta", 8, "human", "shcta"),
+        ("shaha", 4, None, "saha"),
+        ("shaha", 5, HumanMessage, "shaha"),
+        ("shaha", 1, ["ai", " User"], "sha"),
+        ("hashaha", 5, "human", "haha"),
+        ("s", 1, "human", "s"),
+    ],
+)
+def test_a_window_with_its_system_message(memory, script, n, start_on, expected):
+    options = {"include_system": True, "start_on": start_on}
+    memory("s").add_messages(conversation(script))
+    assert "".join(texts(recent_messages(conversation(script), n, **options))) == expected
+    assert "".join(texts(memory("s").recent(n, **options))) == expected
+    with pytest.raises(ValueError, match="start_on"):
+        memory("s").recent(start_on="humans")
+
+
+@given(st.text("hact"), st.integers(0, 12))
 def test_the_window_is_a_tail_with_the_whole_turn_and_no_orphan(script, n):
     window = "".join(texts(recent_messages(conversation(script), n)))
     assert script.endswith(window)
     assert not window.startswith("t")
     if "h" in script:
+        assert not window.startswith("c")
         turn = len(script) - script.rindex("h")
         assert turn <= len(window) <= max(turn, n)

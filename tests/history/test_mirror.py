@@ -1,7 +1,9 @@
 """`history=`: channels, outages, retention and other histories."""
 
 import itertools
+import json
 import time
+from datetime import date
 from typing import TypedDict
 
 import pytest
@@ -10,7 +12,14 @@ from hypothesis import strategies as st
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_community.chat_message_histories import FileChatMessageHistory
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    HumanMessage,
+    RemoveMessage,
+    ToolMessage,
+    message_to_dict,
+)
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
@@ -22,11 +31,16 @@ from langgraph_nappai import (
     ThreadDeletedError,
     ThreadLimitError,
 )
+from langgraph_nappai.history import items
+from langgraph_nappai.history.storage import Change
+from langgraph_nappai.steps import run
 from tests.support.graphs import echo_graph, needs_transcripts, said, say, texts, thread
+from tests.support.messages import EVERY_KIND, nested, photo
 from tests.support.model import Shop, approval
 from tests.support.outage import Outage
 
 ONE, TWO = ["one", "re: one"], ["two", "re: two"]
+OMITTED = "[this part could not be stored]"
 TRANSCRIPT = pytest.param("transcript", marks=needs_transcripts)
 
 
@@ -144,16 +158,87 @@ def test_a_summary_survives_a_restart_and_stays_out_of_the_transcript(make_saver
     assert texts(memory("t").messages) == ONE + TWO + ONE
 
 
-def test_a_message_that_cannot_be_stored_becomes_a_logged_placeholder(make_saver, memory, caplog):
+def refilled(memory, *messages):
+    """What a restarted process has of these messages."""
+    graph = echo_graph(InMemoryCheckpointer(history=memory))
+    graph.invoke({"messages": [*messages, HumanMessage("one")]}, thread())
+    graph = echo_graph(InMemoryCheckpointer(history=memory))
+    return graph.get_state(thread()).values["messages"][:-2]
+
+
+def test_only_the_part_that_cannot_be_stored_is_replaced(caplog):
+    question = {"type": "text", "text": "this?"}
+    back = refilled(
+        InMemoryChatMemory(),
+        HumanMessage([question, photo(34_000_000), photo(8)]),
+        AIMessage([question], tool_calls=[{"name": "f", "args": {"a": 1, "b": {2}}, "id": "1"}]),
+        ToolMessage("a chart", tool_call_id="1", artifact={"png": b"\xff", "on": date.min}),
+    )
+    assert 'artifact["on"], of type date' in caplog.text
+    assert back[0].content == [question, {"type": "text", "text": OMITTED}, photo(8)]
+    assert (back[1].content, back[1].tool_calls[0]["args"]) == ([question], {"a": 1, "b": OMITTED})
+    assert back[2].artifact == {"png": b"\xff", "on": OMITTED}
+
+
+def test_a_part_that_json_or_the_serializer_refuses_is_replaced():
+    loop = []
+    loop += [loop, loop]
+    parts = {"n": 10**20, "deep": nested(20_000), "loop": loop, "fine": [1]}
+    message, check = AIMessage("hi", additional_kwargs=parts), JsonPlusSerializer().dumps_typed
+    fine, kept = items.loadable([EVERY_KIND[1], message], check)
+    check(kept)
+    assert fine is EVERY_KIND[1]
+    assert kept.additional_kwargs["n"] == str(10**20)
+    stored = json.loads(items.describe([message])[0].body)["data"]["additional_kwargs"]
+    assert stored["n"] == 10**20
+    for left in (kept.additional_kwargs, stored):
+        assert (left["fine"], left["loop"]) == ([1], [OMITTED] * 2)
+        assert OMITTED in str(left["deep"])
+
+
+def test_a_placeholder_of_format_1_does_not_replace_the_message(make_saver, memory):
     graph = echo_graph(make_saver(history=memory))
-    call = AIMessage("x" * 5_000_000, tool_calls=[{"name": "f", "args": {}, "id": "1"}])
-    result = ToolMessage("a chart", tool_call_id="1", artifact=b"png")
-    graph.invoke({"messages": [call, result, HumanMessage("one")]}, thread())
-    assert ".artifact, of type bytes" in caplog.text
-    restored = said(echo_graph(make_saver(history=memory)))
-    assert restored == ["[this message could not be stored]", "a chart", *ONE]
+    graph.invoke({"messages": [HumanMessage("one", id="1", raw=b"png")]}, thread())
+    row = run(memory._storage.rows("t", None, None))[-1]
+    old = HumanMessage("one", id="1", additional_kwargs={"nappai_placeholder": True})
+    row = row._replace(body=json.dumps(message_to_dict(old)), written=row.written + 1)
+    run(memory._storage.write("t", Change(edited=[row])))
     memory("t").add_user_message("two")
-    assert graph.get_state(thread()).values["messages"][1].artifact == b"png"
+    assert graph.get_state(thread()).values["messages"][0].raw == b"png"
+
+
+@pytest.mark.parametrize(
+    ("field", "ids", "answered"),
+    [
+        ("invalid_tool_calls", ["1"], ["1"]),
+        ("invalid_tool_calls", [None], ["made up"]),
+        ("tool_calls", ["0", "0"], ["0", "0"]),
+        ("tool_calls", ["", None, "a b"], ["a b", "", "None"]),
+    ],
+)
+def test_results_of_odd_tool_calls_come_back(field, ids, answered):
+    args = {} if field == "tool_calls" else "{"
+    messages = []
+    for _ in range(2):
+        messages += [AIMessage("", **{field: [{"name": "f", "args": args, "id": i} for i in ids]})]
+        messages += [ToolMessage(str(n), tool_call_id=id) for n, id in enumerate(answered)]
+    assert refilled(InMemoryChatMemory(), *messages) == messages
+
+
+def test_a_removed_message_stays_removed_while_its_row_is_renewed(monkeypatch):
+    real, memory = time.monotonic, InMemoryChatMemory(ttl=100)
+    graph = echo_graph(InMemoryCheckpointer(history=memory))
+    graph.invoke({"messages": [HumanMessage("one", id="1")]}, thread())
+    answer = memory("t").messages[-1]
+    for seconds, change in [
+        (0, AIMessage("edited", id=answer.id)),
+        (0, RemoveMessage(answer.id)),
+        (80, HumanMessage("two", id="1")),
+    ]:
+        monkeypatch.setattr(time, "monotonic", lambda seconds=seconds: real() + seconds)
+        graph.update_state(thread(), {"messages": [change]}, "answer")
+    monkeypatch.setattr(time, "monotonic", lambda: real() + 150)
+    assert said(echo_graph(InMemoryCheckpointer(history=memory))) == ["two"]
 
 
 def test_in_an_outage_an_unknown_thread_raises_and_a_known_one_goes_on(make_saver, memory):
@@ -282,10 +367,10 @@ def test_another_history_that_fails_halfway_gets_no_duplicates(make_saver, tmp_p
 
 async def test_the_middleware_shows_the_model_only_the_last_messages():
     shop = Shop()
-    graph = shop.agent(InMemoryCheckpointer(), [RecentMessagesMiddleware("3")])
-    say(graph, "lookup")
+    graph = shop.agent(InMemoryCheckpointer(), [RecentMessagesMiddleware("4")])
+    graph.invoke({"messages": [("system", "rules"), ("user", "lookup")]}, thread())
     say(graph, "one")
-    assert shop.prompts[-1] == ["re: shipped", "one"]
+    assert shop.prompts[-1] == ["rules", "one"]
     await graph.ainvoke({"messages": [("user", "two")]}, thread())
-    assert shop.prompts[-1] == [*ONE, "two"]
-    assert len(said(graph)) == 8
+    assert shop.prompts[-1] == ["rules", *ONE, "two"]
+    assert len(said(graph)) == 9

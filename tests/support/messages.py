@@ -4,6 +4,18 @@ from langchain_core import messages as lc
 
 _IMAGE = {"type": "image", "base64": "aGk=", "mime_type": "image/png"}
 
+
+def photo(size):
+    return {"type": "image", "base64": "A" * size, "mime_type": "image/png"}
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
 EVERY_KIND = [
     lc.SystemMessage("be kind \0 \ud800 ñ 🙂", name="rules"),
     lc.HumanMessage([{"type": "text", "text": "this?"}, _IMAGE], id="mine", unknown_field=1),

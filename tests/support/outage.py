@@ -12,7 +12,7 @@ class Outage:
     @contextlib.contextmanager
     def __call__(self, lands=False):
         """Every call fails. If `lands`, it takes effect first, as when an answer is lost."""
-        names = ("rows", "stamps", "marks", "cleared_at", "write", "clear")
+        names = ("rows", "stamps", "oldest", "marks", "mark", "cleared_at", "write", "clear")
 
         def failing(real):
             def call(*args):
