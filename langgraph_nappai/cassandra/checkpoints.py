@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from langgraph_nappai import inputs
@@ -17,14 +17,16 @@ from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.records import ROOT, Entry, Status
 from langgraph_nappai.checkpoint.storage import (
     Describe,
+    Hold,
     OutdatedError,
     Storage,
     ThreadLog,
     retrying,
 )
-from langgraph_nappai.steps import Steps
+from langgraph_nappai.clock import ticks_at
+from langgraph_nappai.steps import Steps, together
 
-_INDEXED = ("interrupted", "error")
+_INDEXED: tuple[Status, ...] = ("interrupted", "error")
 
 
 class CassandraStorage(Storage):
@@ -70,7 +72,9 @@ class CassandraStorage(Storage):
 
     def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
         if status in _INDEXED:
-            return (yield from self._index.threads_with(status))
+            # A subgraph's progress can turn one of these into the other without a new entry.
+            found = yield from together(self._index.threads_with(one) for one in _INDEXED)
+            return list(dict.fromkeys(name for names in found for name in names))
         rows = yield from self._database.query(layout.ALL_THREADS, page_size=500)
         rows.sort(key=lambda row: -row[1])
         return [owner[1:] for owner, summary in rows if status != "pending" or summary % 2]
@@ -82,11 +86,12 @@ class CassandraStorage(Storage):
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]:
         return self._index.threads_of_run(run_id)
 
-    def lease(self, thread_id: str, deadline: float) -> Steps[Callable[[], Steps[None]]]:
+    def lease(self, thread_id: str, deadline: float) -> Steps[Hold]:
         inputs.check_key(thread_id, "thread_id")
         lease = Lease(self._database, thread_id)
         yield from lease.take(deadline)
-        return lease.release
+        ticks = yield from self._database.server_ticks()
+        return Hold(lease, (ticks - ticks_at(0)) // 10)
 
     def save_state(
         self, codec: Codec, log: ThreadLog | None, key: str, state: Any, describe: Describe

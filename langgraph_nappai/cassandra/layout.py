@@ -11,7 +11,8 @@ from langgraph_nappai.cassandra.schema import Table
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.records import Record, Writes
 
-FORMAT = 1
+FORMAT = 2
+STATE_FORMAT = 1
 LARGEST_STATE = 128 * 1024 * 1024
 LARGEST_ROW = 4 * 1024 * 1024
 MARKER_LIFE = 86400  # seconds that a delete is remembered, far more than any clock is off by
@@ -126,14 +127,15 @@ def pack_record(record: Record) -> bytes:
             record.run_id,
             record.scheduled,
             _pack_value(record.thread_metadata),
+            record.grant,
+            record.fence_stamp,
         )
     )
 
 
 def unpack_record(id: str, data: bytes, pieces: PieceCache) -> Record:
-    parent, stamp, body, metadata, channels, replays, anchor, run_id, scheduled, gathered = (
-        ormsgpack.unpackb(data)
-    )
+    parent, stamp, body, metadata, channels, replays, anchor, *rest = ormsgpack.unpackb(data)
+    run_id, scheduled, gathered, *fencing = rest
     return Record(
         id,
         parent,
@@ -149,13 +151,14 @@ def unpack_record(id: str, data: bytes, pieces: PieceCache) -> Record:
         run_id,
         scheduled,
         gathered and _unpack_value(gathered, pieces),
+        *fencing,
     )
 
 
 def pack_writes(writes: Writes) -> bytes:
-    return ormsgpack.packb((*writes[:-1], _pack_value(writes.payload)))
+    return ormsgpack.packb((*writes[:4], _pack_value(writes.payload), writes.grant))
 
 
 def unpack_writes(data: bytes, pieces: PieceCache) -> Writes:
-    stamp, task_id, task_path, trouble, payload = ormsgpack.unpackb(data)
-    return Writes(stamp, task_id, task_path, trouble, _unpack_value(payload, pieces))
+    stamp, task_id, task_path, trouble, payload, *grant = ormsgpack.unpackb(data)
+    return Writes(stamp, task_id, task_path, trouble, _unpack_value(payload, pieces), *grant)

@@ -68,7 +68,7 @@ class NamedState:
             for n, s in enumerate(starts)
         )
         yield from together((self._database.write([chunk]) for chunk in chunks), 4)
-        head = ormsgpack.packb((layout.FORMAT, type_, data[:BATCH_BYTES], nonce, len(starts)))
+        head = ormsgpack.packb((layout.STATE_FORMAT, type_, data[:BATCH_BYTES], nonce, len(starts)))
         yield from self._replace(at, self._ttl, str(saves + 1), head)
         return metadata
 
@@ -111,8 +111,8 @@ class NamedState:
         """How often it was saved, a timestamp above the last time, and the head's body."""
         rows = yield from self._read(STATES, self._key, self._key)
         saves, written, body = (rows[0][2], rows[0][4], rows[0][-1]) if rows else ("", 0, b"")
-        head = ormsgpack.unpackb(body) if saves else [layout.FORMAT]
-        check_format(head[0], layout.FORMAT, "it")
+        head = ormsgpack.unpackb(body) if saves else [layout.STATE_FORMAT]
+        check_format(head[0], layout.STATE_FORMAT, "it")
         at = self._facts.tick(written) if self._facts else max(now(), written + 1)
         return int(saves or 0), at, head
 

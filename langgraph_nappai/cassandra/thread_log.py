@@ -12,7 +12,7 @@ from langgraph_nappai import inputs
 from langgraph_nappai.cassandra import layout
 from langgraph_nappai.cassandra.carpool import Carpool
 from langgraph_nappai.cassandra.database import Call, Database, in_batches
-from langgraph_nappai.cassandra.facts import ALIVE, BORN, CUT, EPOCH, MIRRORED
+from langgraph_nappai.cassandra.facts import ALIVE, BORN, COPYING, CUT, EPOCH, FENCE, MIRRORED
 from langgraph_nappai.cassandra.index import Index, Listing, run_listings, status_listings
 from langgraph_nappai.cassandra.layout import CHILD, FACTS, HIDDEN, RECORD, ROWS, WRITES, section_of
 from langgraph_nappai.cassandra.piece_cache import pack_piece
@@ -49,6 +49,7 @@ class CassandraLog(ThreadReader):
     ) -> None:
         super().__init__(database, thread_id, ttl, weigh)
         self._index = Index(database, self.facts.life)
+        self._ttl = ttl
         self._always_pruned = always_pruned
         self._grace_until = 0.0
         self._carpool = Carpool(database)
@@ -69,9 +70,14 @@ class CassandraLog(ThreadReader):
             rows.append(((*record.anchor, CHILD + ns), b"", None))
         elif ns != ROOT and not record.anchor and ns not in self.namespaces:
             calls.append(facts.fact(at, CHILD + ns))
-        moves_head = ns == ROOT and (before is None or record.id > before.id)
+        moves_head = before is None or record.id > before.id
         if moves_head or not facts.born:
-            calls.append(facts.summary(at, record.stamp, record.scheduled))
+            calls.append(facts.summary(at, record.stamp, record.scheduled or ns != ROOT))
+        fence, fenced = self.next_fence, None
+        if fence and fence.grant == record.grant and fence != self.fence:
+            # Well above whatever the holder before may still send.
+            fenced = f"{fence.grant} {fence.stamp} {fence.head_id}", facts.tick(at + 1000)
+            calls.append(facts.fact(fenced[1], FENCE, fenced[0]))
         is_new_run = not (parent and parent.run_id == record.run_id)
         listings = run_listings(self.thread_id, ns, [record]) if is_new_run else set()
         writing: list[Steps[Any]] = [self._write(at, rows, record.values(), calls)]
@@ -90,6 +96,9 @@ class CassandraLog(ThreadReader):
             results = yield from self._unlisting(at, listings, together(writing))
             if builds_on and (any(results) or time.monotonic() - checked_at > _GRACE):
                 yield from self.refresh()
+        if fenced:
+            facts.learn(FENCE, *fenced)
+            self.fence = facts.fence
         if builds_on and cut != facts.note(CUT):
             yield from self._withdraw_if_undercut(ns, record, builds_on)
         if ns != ROOT and not record.anchor and ns not in self.namespaces:
@@ -101,7 +110,7 @@ class CassandraLog(ThreadReader):
     def add_writes(self, ns: str, id: str, writes: Writes, in_run: bool) -> Steps[None]:
         yield from self._make_ready()
         at, calls, listings = self.facts.tick(), [], []
-        if writes.trouble and ns == ROOT and (self.head is None or id >= self.head.id):
+        if writes.trouble and (self.head is None or id >= self.head.id or ns != ROOT):
             entry = Entry(id)
             entry.writes = (writes,)
             listings = status_listings(self.thread_id, entry)
@@ -158,6 +167,25 @@ class CassandraLog(ThreadReader):
         self.facts.learn(MIRRORED, note, at)
         self.mirrored = self.facts.note(MIRRORED)
         self.grew()
+
+    def pin(self, pinned: bool) -> Steps[None]:
+        if self._ttl and self.facts.born and not self.gone:
+            self.facts.set_ttl(0 if pinned else self._ttl)
+            self._index = Index(self._database, self.facts.life)
+            yield from self._make_ready()
+
+    def paste(self, shelves: dict[str, list[Entry]]) -> Steps[None]:
+        yield from self._make_ready()
+        self.facts.copying = True
+        try:
+            yield from self._database.write([self.facts.fact(self.facts.tick(), COPYING)])
+            yield from super().paste(shelves)
+            where = (self.facts.tick(), self.facts.owner, section_of(ROOT), FACTS, COPYING)
+            yield from self._database.write([(layout.DROP_PART, where)])
+        except BaseException:
+            self.gone = True
+            raise
+        self.facts.copying = False
 
     def erase(self, deleted_up_to: str | None) -> Steps[None]:
         listings = self._listings((yield from survey(self)))
@@ -266,7 +294,9 @@ class CassandraLog(ThreadReader):
         yield from self._database.write([call])
 
     def _listings(self, shelves: dict[str, list[Entry]]) -> set[Listing]:
-        found = {one for e in shelves.get(ROOT, ()) for one in status_listings(self.thread_id, e)}
+        found = {
+            one for es in shelves.values() for e in es for one in status_listings(self.thread_id, e)
+        }
         for ns, entries in shelves.items():
             found |= run_listings(self.thread_id, ns, (entry.record for entry in entries))
         return found

@@ -7,17 +7,18 @@ from typing import Any
 
 from langgraph_nappai.cassandra import layout
 from langgraph_nappai.cassandra.database import Database, Rows
-from langgraph_nappai.cassandra.facts import CUT, MIRRORED, Asked, Facts
+from langgraph_nappai.cassandra.facts import CUT, FENCE, MIRRORED, Asked, Facts, parse_fence
 from langgraph_nappai.cassandra.layout import ANY_ID, FACTS, HIDDEN, RECORD, ROWS
 from langgraph_nappai.cassandra.piece_cache import PieceCache
 from langgraph_nappai.cassandra.window import Window
 from langgraph_nappai.checkpoint.pieces import Value
-from langgraph_nappai.checkpoint.records import ROOT, Entry
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Fence
 from langgraph_nappai.checkpoint.storage import OutdatedError, ThreadLog
 from langgraph_nappai.steps import Steps, together
 
 _KEYS_PER_PROBE = 100
-_LARGEST_PAGE = 2000
+_FIRST_PAGE, _LARGEST_PAGE = 64, 2000
+_PAGE_BYTES = 1024 * 1024
 
 Weigh = Callable[["ThreadReader"], None]
 
@@ -168,16 +169,21 @@ class ThreadReader(ThreadLog):
     ) -> Steps[tuple[Rows, str]]:
         """Rows until `limit` records are among them, and the id down to which that is all."""
         values = (self.facts.owner, layout.section_of(ns), top, bottom)
-        size = _LARGEST_PAGE if limit is None else 3 * limit + 5
+        size = _FIRST_PAGE if limit is None else min(3 * limit + 5, _FIRST_PAGE)
+        fence = self.fence
         rows: list[tuple[Any, ...]] = []
         cursor, hidden, records = None, None, 0
         while True:
-            size = min(size, _LARGEST_PAGE)
             page, cursor = yield from self._database.page(ROWS.read, values, size, cursor)
             self.facts.saw(page)
             for row in page:
-                rows.append(row)
                 id, part = row[:2]
+                if (id, part) == (FACTS, FENCE):
+                    fence = parse_fence(row[2])
+                if part == RECORD and ns == ROOT and self._is_void(fence, id, row[-1]):
+                    rows.append((id, HIDDEN, *row[2:-1], b""))
+                    hidden = id if visible_only else None
+                rows.append(row)
                 if part == HIDDEN and visible_only:
                     hidden = id
                 records += part == RECORD and id != hidden
@@ -185,7 +191,13 @@ class ThreadReader(ThreadLog):
                     return rows, id
             if cursor is None:
                 return rows, bottom
-            size *= 4
+            row_bytes = 1 + sum(len(row[-1] or b"") for row in page) // max(len(page), 1)
+            size = max(1, min(4 * size, _LARGEST_PAGE, _PAGE_BYTES // row_bytes))
+
+    def _is_void(self, fence: Fence | None, id: str, body: bytes) -> bool:
+        if fence is None or id <= fence.head_id:
+            return False
+        return fence.voids(id, layout.unpack_record(id, body, self._pieces).grant)
 
     def _absorb(self, rows: Rows, asked: Asked, distrust: bool = True) -> None:
         with self._window.guard:
@@ -194,6 +206,9 @@ class ThreadReader(ThreadLog):
                 self.gone = True
                 raise OutdatedError(f"thread {self.thread_id!r} was deleted or has expired")
             if distrust and cut != self.facts.note(CUT):
+                self._window.distrust()
+            self.fence, head = self.facts.fence, self.head
+            if distrust and self.fence and head and self.fence.voids(head.id, head.grant):
                 self._window.distrust()
             self.deleted_up_to = self.facts.deleted_up_to
             self.mirrored = self.facts.note(MIRRORED)

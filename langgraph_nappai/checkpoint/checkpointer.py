@@ -98,16 +98,21 @@ class Checkpointer(Saver, Closing):
             # Rivals in this process queue here, which spares a database their contention.
             yield from self._locks.enter(name, seconds)
             try:
-                end_lease = yield from self._storage.lease(name, deadline)
+                hold = yield from self._storage.lease(name, deadline)
             except BaseException:
                 self._locks.leave(name)
                 raise
         except TimeoutError:
             raise TimeoutError(f"thread {name!r} is still locked after {seconds:g} s") from None
 
+        if hold:
+            self._runs.holds[name] = hold
+
         def release() -> Steps[None]:
             try:
-                yield from end_lease()
+                if hold:
+                    del self._runs.holds[name]
+                    yield from hold.release()
             finally:
                 self._locks.leave(name)
 
@@ -131,6 +136,8 @@ class Checkpointer(Saver, Closing):
         def save(log: ThreadLog | None) -> Steps[StateResult]:
             if log and in_flight:
                 in_flight.check(log)
+            if log and (hold := self._runs.hold(in_flight, log.thread_id)):
+                hold.fence(log)
             stored = yield from self._storage.save_state(self._codec, log, name, state, describe)
             if in_flight:
                 in_flight.involved = True

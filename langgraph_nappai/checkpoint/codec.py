@@ -13,6 +13,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_nappai.checkpoint import messages
 from langgraph_nappai.checkpoint.pieces import Cutter, Match, Value
 from langgraph_nappai.checkpoint.records import depth_of
+from langgraph_nappai.paths import culprit, subscript
 
 _MESSAGES = "nappai:messages"
 _WRITES = "nappai:writes"
@@ -91,6 +92,16 @@ class Codec:
         if serialized[0] == _MESSAGES:
             return messages.unpack(serialized[1], self.inner)
         return self.inner.loads_typed(serialized)
+
+    def refusal(self, values: Iterable[tuple[str, Any]], error: Exception) -> Exception:
+        """`error`, or one that names the part of these channels that cannot be serialized."""
+        for name, value in values:
+            try:
+                self.inner.dumps_typed(value)
+            except Exception:
+                where = culprit(value, f"state{subscript(name)}", self.inner.dumps_typed)
+                return TypeError(f"{where}, cannot be serialized")
+        return error
 
     def entries(self, items: list[Any]) -> list[Any]:
         """Items in the form that `messages.rebuild` takes."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from langgraph.checkpoint.base import id as generator
 
+from langgraph_nappai.clock import ticks_at
+
 _TIME_ORDERED = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-[89ab][0-9a-f]{3}-.{12}")
 
 
@@ -25,10 +27,19 @@ def is_time_ordered(id: str) -> bool:
     return _TIME_ORDERED.fullmatch(id) is not None
 
 
+def ticks_of(id: str) -> int:
+    parts = _TIME_ORDERED.fullmatch(id)
+    return int("".join(parts.groups()), 16) if parts else 0
+
+
+def time_of(id: str) -> int:
+    """When an id was made, in microseconds since 1970, rounded up."""
+    return (ticks_of(id) - ticks_at(0)) // 10 + 1
+
+
 def stay_after(*seen: str | None) -> None:
     """Make every id that this process creates from now on greater than those it has read."""
-    if parts := _TIME_ORDERED.fullmatch(max(filter(None, seen), default="")):
-        advance_to(int("".join(parts.groups()), 16))
+    advance_to(ticks_of(max(filter(None, seen), default="")))
 
 
 def advance_to(ticks: int) -> None:

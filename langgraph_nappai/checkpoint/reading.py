@@ -42,7 +42,7 @@ def as_tuple(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[Check
         checkpoint,
         codec.unpack(record.metadata),
         config_of(log.thread_id, ns, record.parent_id) if record.parent_id else None,
-        _pending_writes(codec, batches),
+        pending_writes(codec, batches),
     )
 
 
@@ -50,7 +50,7 @@ def _open(codec: Codec, value: Value) -> Any:
     return transcripts.pointer(value) or codec.unpack(value)
 
 
-def _pending_writes(
+def pending_writes(
     codec: Codec, batches: Sequence[Writes], channels: Collection[str] | None = None
 ) -> list[PendingWrite]:
     """Of two ordinary writes in one place the first wins; of two special ones, the last."""
@@ -85,40 +85,6 @@ def survey(log: ThreadLog) -> Steps[dict[str, list[Entry]]]:
     return found
 
 
-def matching(
-    codec: Codec, log: ThreadLog, entries: list[Entry], before: str | None, wanted: dict[str, Any]
-) -> Steps[list[Entry]]:
-    visible = [(e, e.visible) for e in entries if before is None or e.id < before]
-    pairs = [(entry, record.metadata) for entry, record in visible if record]
-    if wanted:
-        yield from log.fill(metadata for _, metadata in pairs)
-        pairs = [pair for pair in pairs if _has(codec.unpack(pair[1]), wanted)]
-    return [entry for entry, _ in pairs]
-
-
-def _has(metadata: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    return all(metadata.get(key) == value for key, value in wanted.items())
-
-
-def search(
-    codec: Codec,
-    log: ThreadLog,
-    ns: str,
-    before: str | None,
-    wanted: dict[str, Any],
-    limit: int | None,
-) -> Steps[list[Entry]]:
-    """The newest matches in a namespace, read a page at a time until there are enough."""
-    found: list[Entry] = []
-    size = None if limit is None else limit + 1
-    while True:
-        page = yield from log.scan(ns, top=before, limit=size, fresh=True)
-        found += yield from matching(codec, log, page, before, wanted)
-        if size is None or limit is None or len(page) < size or len(found) >= limit:
-            return found[:limit]
-        before, size = page[-1].id, size * 4
-
-
 def ancestry(
     log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
 ) -> Steps[tuple[dict[str, Value], Trail]]:
@@ -144,8 +110,8 @@ def ancestry(
                     f"which delta channel {min(lost)!r} needs"
                 )
             break
+        trail.append((record.unfenced(entry.writes), unseeded))
         record = entry.record
-        trail.append((entry.writes, unseeded))
         seeds |= {name: value for name in unseeded if (value := record.value(name))}
         unseeded = unseeded - seeds.keys()
     return seeds, trail
@@ -159,7 +125,7 @@ def delta_history(
     yield from log.fill([*seeds.values(), *payloads])
     histories = {name: DeltaChannelHistory(writes=[]) for name in channels}
     for batches, names in reversed(trail):
-        for write in _pending_writes(codec, batches, names):
+        for write in pending_writes(codec, batches, names):
             histories[write[1]]["writes"].append(write)
     for name, seed in seeds.items():
         histories[name]["seed"] = _open(codec, seed)

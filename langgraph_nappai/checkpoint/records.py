@@ -17,6 +17,17 @@ def depth_of(ns: str) -> int:
     return ns.count("|") + 1 if ns else 0
 
 
+class Fence(NamedTuple):
+    """What the holder of a thread's lock found, so that an earlier holder cannot add to it."""
+
+    grant: int  # greater for each holder than for the one before
+    head_id: str
+    stamp: int
+
+    def voids(self, checkpoint_id: str, grant: int | None) -> bool:
+        return grant is not None and grant < self.grant and checkpoint_id > self.head_id
+
+
 class Record(NamedTuple):
     """A checkpoint. It names its own values, so versions need not be unique across forks."""
 
@@ -31,6 +42,13 @@ class Record(NamedTuple):
     run_id: str | None
     scheduled: bool  # whether a node is due to run
     thread_metadata: Value | None
+    grant: int | None = None  # of the lock under which it was stored
+    fence_stamp: int = 0  # the latest stamp that its holder found
+
+    def unfenced(self, writes: Iterable[Writes]) -> list[Writes]:
+        """The parent's writes, less those that an earlier holder of the lock sent too late."""
+        grant, stamp = self.grant or 0, self.fence_stamp
+        return [w for w in writes if w.grant is None or w.grant >= grant or w.stamp <= stamp]
 
     def value(self, channel: str) -> Value | None:
         return self.channels.get(channel, (None, None))[1]
@@ -48,6 +66,7 @@ class Writes(NamedTuple):
     task_path: str
     trouble: Status | None  # "interrupted" or "error", if that is how the task ended
     payload: Value
+    grant: int | None = None
 
 
 @final

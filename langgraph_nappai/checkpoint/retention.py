@@ -11,7 +11,7 @@ from collections.abc import Callable
 from langgraph_nappai.checkpoint.reading import survey
 from langgraph_nappai.checkpoint.records import ROOT, Entry
 from langgraph_nappai.checkpoint.storage import ThreadLog
-from langgraph_nappai.steps import Steps
+from langgraph_nappai.steps import Steps, together
 
 # Given a namespace's visible entries, newest first, returns those that should go.
 Choice = Callable[[list[Entry]], list[Entry]]
@@ -71,9 +71,12 @@ def _trim(log: ThreadLog, ns: str, choose: Choice) -> Steps[list[Entry]]:
             for entry in entries
             if entry.id not in needed and (entry.hidden or (doomed and entry.id < floor))
         }
-        for entry in {entry.id: entry for entry in (*doomed, *dropped.values())}.values():
-            for child in entry.children:
-                yield from _trim(log, child, _called_from(ns, entry.id))
+        callers = {entry.id: entry for entry in (*doomed, *dropped.values())}.values()
+        yield from together(
+            _trim(log, child, _called_from(ns, entry.id))
+            for entry in callers
+            for child in entry.children
+        )
         if dropped:
             kept = [entry for entry in entries if entry.id not in dropped]
             yield from log.drop(ns, list(dropped.values()), kept)

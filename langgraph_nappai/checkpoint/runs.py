@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph_nappai.checkpoint.storage import ThreadLog
+from langgraph_nappai.checkpoint.storage import Hold, ThreadLog
 from langgraph_nappai.errors import ThreadDeletedError
 
 _RUNTIME = "__pregel_runtime"
@@ -23,9 +23,10 @@ def deleted(thread_id: str) -> ThreadDeletedError:
 
 
 class Run:
-    __slots__ = ("deleted_up_to", "doomed", "involved", "offered")
+    __slots__ = ("deleted_up_to", "doomed", "hold", "involved", "offered")
 
-    def __init__(self, deleted_up_to: str | None, involved: bool) -> None:
+    def __init__(self, deleted_up_to: str | None, involved: bool, hold: Hold | None) -> None:
+        self.hold = hold  # the lock under which it began
         self.deleted_up_to = deleted_up_to
         self.involved = involved  # it has read or stored something; until then it counts as new
         self.doomed = False
@@ -44,6 +45,7 @@ class Runs:
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, object], Run] = {}
+        self.holds: dict[str, Hold] = {}  # the locks that this process has, by thread
 
     def begin(self, configurable: Mapping[str, Any], log: ThreadLog) -> bool:
         """Say whether this read of a root checkpoint starts a run, and note the run if so."""
@@ -51,7 +53,9 @@ class Runs:
         if runtime is None or _TASK in configurable or runtime.control is None:
             return False
         key = (log.thread_id, runtime.control)
-        run = self._runs[key] = Run(log.deleted_up_to, log.head is not None)
+        run = self._runs[key] = Run(
+            log.deleted_up_to, log.head is not None, self.holds.get(log.thread_id)
+        )
         # The stream writer is made for this run, and unlike the control it can be watched.
         weakref.finalize(runtime.stream_writer, self._end, key, run).atexit = False
         return True
@@ -59,6 +63,9 @@ class Runs:
     def find(self, configurable: Mapping[str, Any], thread_id: str) -> Run | None:
         runtime = configurable.get(_RUNTIME)
         return None if runtime is None else self._runs.get((thread_id, runtime.control))
+
+    def hold(self, run: Run | None, thread_id: str) -> Hold | None:
+        return run.hold if run else self.holds.get(thread_id)
 
     def doom(self, thread_id: str) -> None:
         """Stop the thread's runs even if storage forgets the delete before they next write."""

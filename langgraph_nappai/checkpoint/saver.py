@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai import inputs
-from langgraph_nappai.checkpoint import ids, reading, retention, transcripts, writing
+from langgraph_nappai.checkpoint import ids, listing, reading, retention, transcripts, writing
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
 from langgraph_nappai.checkpoint.records import ROOT, Entry
@@ -29,8 +29,6 @@ from langgraph_nappai.turnstile import Turnstile
 
 if TYPE_CHECKING:
     from langgraph_nappai.history.mirror import Mirror
-
-Found = tuple[ThreadLog, str, Entry]
 
 
 def _locate(config: RunnableConfig) -> tuple[str, str, str | None]:
@@ -111,7 +109,8 @@ class Saver(BaseCheckpointSaver[Any]):
             if run and ns == ROOT:
                 run.offered = offered
         stored, passed = gather(offered, metadata)
-        put = writing.Put(ns, parent_id, checkpoint, stored, passed, new_versions, run)
+        hold = self._runs.hold(run, thread_id)
+        put = writing.Put(ns, parent_id, checkpoint, stored, passed, new_versions, run, hold)
 
         def attempt() -> Steps[ThreadLog]:
             log = yield from self._storage.open(thread_id)
@@ -121,7 +120,10 @@ class Saver(BaseCheckpointSaver[Any]):
                 yield from writing.store_checkpoint(self._codec, log, put)
             return log
 
-        log = yield from retrying(attempt)
+        try:
+            log = yield from retrying(attempt)
+        except TypeError as error:
+            raise self._codec.refusal(checkpoint["channel_values"].items(), error) from None
         if self._keep_last and ns == ROOT:
             try:  # noqa: SIM105
                 yield from retention.keep_last(log, self._keep_last, self._unmirrored(log))
@@ -142,14 +144,19 @@ class Saver(BaseCheckpointSaver[Any]):
             raise ValueError("put_writes needs a checkpoint_id in its config")
         run = self._runs.find(config["configurable"], thread_id)
         callers = config["configurable"].get("checkpoint_map")
-        put = writing.PutWrites(ns, id, writes, str(task_id), task_path, callers, run)
+        put = writing.PutWrites(
+            ns, id, writes, str(task_id), task_path, callers, run, self._runs.hold(run, thread_id)
+        )
 
         def attempt() -> Steps[None]:
             if writes:
                 log = yield from self._storage.open(thread_id)
                 yield from writing.store_writes(self._codec, log, put)
 
-        return retrying(attempt)
+        try:
+            yield from retrying(attempt)
+        except TypeError as error:
+            raise self._codec.refusal(writes, error) from None
 
     def _list(
         self,
@@ -160,48 +167,24 @@ class Saver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> Iterator[Steps[builtins.list[CheckpointTuple]]]:
         """Checkpoints, newest first: of a namespace, of a thread, or with None of all threads."""
-        found: list[Found] = []
+        found: list[listing.Found] = []
         most = None if limit is None else max(0, int(inputs.number(limit, "limit")))
-        before_id = (before or {}).get("configurable", {}).get("checkpoint_id") or None
+        # LangGraph's server passes `before` without the "configurable" around it.
+        bound: Mapping[str, Any] = (before or {}).get("configurable", before or {})
+        query = listing.Query(str(bound.get("checkpoint_id") or "") or None, filter or {}, most)
 
         def select() -> Steps[list[CheckpointTuple]]:
             if config is None:
-                thread_ids = yield from self._storage.thread_ids(None, None)
-                configs = [{"thread_id": thread_id} for thread_id in thread_ids]
+                some = yield from listing.in_all_threads(self._codec, self._storage, query)
             else:
-                configs = [config["configurable"]]
-            for some in (
-                yield from together(self._select(c, before_id, filter or {}, most) for c in configs)
-            ):
-                found.extend(some)
-            found.sort(key=lambda one: one[2].id, reverse=True)
+                thread_id, _, id = _locate(config)
+                where = (thread_id, config["configurable"].get("checkpoint_ns"), id)
+                some, _ = yield from listing.in_thread(self._codec, self._storage, *where, query)
+            found.extend(some)
             return []
 
         yield select()
-        yield from (self._listed(*one) for one in found[:most])
-
-    def _select(
-        self, where: dict[str, Any], before: str | None, wanted: dict[str, Any], limit: int | None
-    ) -> Steps[builtins.list[Found]]:
-        thread_id, ns, id = _locate({"configurable": where})
-
-        def attempt() -> Steps[list[Found]]:
-            log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
-            if where.get("checkpoint_ns") is None:
-                shelves = yield from reading.survey(log)
-            elif id is not None:
-                shelves = {ns: (yield from log.scan(ns, top=id, bottom=id, fresh=True))}
-            else:
-                entries = yield from reading.search(self._codec, log, ns, before, wanted, limit)
-                return [(log, ns, entry) for entry in entries]
-            found: list[Found] = []
-            for name, shelf in shelves.items():
-                named = [entry for entry in shelf if id in (None, entry.id)]
-                entries = yield from reading.matching(self._codec, log, named, before, wanted)
-                found += [(log, name, entry) for entry in entries[:limit]]
-            return found
-
-        return retrying(attempt)
+        yield from (self._listed(*one) for one in found)
 
     def _listed(
         self, log: ThreadLog, ns: str, entry: Entry
@@ -259,13 +242,17 @@ class Saver(BaseCheckpointSaver[Any]):
     ) -> Steps[None]:
         """Remove all but the latest checkpoints of these threads or, with "delete", all."""
         chosen = strategy.strip().lower()
-        if chosen not in ("keep_latest", "delete"):
+        if chosen not in (
+            "keep_latest",
+            "delete",
+            "delete_all",
+        ):  # the last is LangGraph's server's
             raise ValueError(f'strategy must be "keep_latest" or "delete", not {strategy!r}')
 
         def attempt(thread_id: str) -> Steps[None]:
             log = yield from self._settled(thread_id)
             spare_from = self._unmirrored(log)
-            if chosen == "delete" and spare_from is None:
+            if chosen != "keep_latest" and spare_from is None:
                 yield from self._storage.erase(thread_id, None)
             else:
                 yield from retention.keep_latest(log, spare_from)
@@ -303,24 +290,19 @@ class Saver(BaseCheckpointSaver[Any]):
         shelves = yield from retrying(load)
         if source_id == target_id or not any(shelves.values()):
             return
-        if (yield from self._storage.read(target_id, ROOT, None))[1] is not None:
+        _, head = yield from self._storage.read(target_id, ROOT, None)
+        if head is not None:
             raise ValueError(f"thread {target_id!r} has checkpoints; delete it before copying")
         yield from retrying(lambda: self._paste(shelves, target_id))
         yield from self._settled(target_id)
 
     def _paste(self, shelves: dict[str, builtins.list[Entry]], thread_id: str) -> Steps[None]:
-        target = yield from self._storage.open(thread_id)
+        target, _ = yield from self._storage.read(thread_id, ROOT, None)
+        if target.stamp:  # what an earlier attempt left
+            yield from self._storage.erase(thread_id, None)
+            target = yield from self._storage.open(thread_id)
         with target.exclusive():
-            for ns, entries in reversed(shelves.items()):  # the root, which shows the thread, last
-                for entry in reversed(entries):
-                    for writes in entry.writes if entry.record else ():
-                        writes = writes._replace(stamp=target.next_stamp())
-                        yield from target.add_writes(ns, entry.id, writes, False)
-                    if entry.record:
-                        record = entry.record._replace(stamp=target.next_stamp())
-                        yield from target.add_checkpoint(ns, record, None, None)
-                if hidden := [entry for entry in entries if entry.hidden]:
-                    yield from target.hide(ns, hidden, [])
+            yield from target.paste(shelves)
 
     def _settled(self, thread_id: str) -> Steps[ThreadLog]:
         """The thread as it is now, with its transcript brought into step if that can be done."""

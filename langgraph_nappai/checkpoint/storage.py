@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.pieces import Value
-from langgraph_nappai.checkpoint.records import Entry, Place, Record, Status, Writes
+from langgraph_nappai.checkpoint.records import Entry, Fence, Place, Record, Status, Writes
 from langgraph_nappai.clock import now
 from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import DONE, Steps, ready
@@ -28,11 +28,13 @@ class ThreadLog(ABC):
 
     __slots__ = (
         "deleted_up_to",
+        "fence",
         "gone",
         "head",
         "ledger",
         "mirrored",
         "namespaces",
+        "next_fence",
         "stamp",
         "thread_id",
     )
@@ -46,11 +48,13 @@ class ThreadLog(ABC):
         self.namespaces: tuple[str, ...] = ()  # of subgraphs that outlive a single call
         self.mirrored: str | None = None  # which checkpoint which transcript is in step with
         self.ledger: Any = None  # what the mirror knows of the transcript; lives as the log does
+        self.fence: Fence | None = None
+        self.next_fence: Fence | None = None  # to be stored with the next checkpoint
         self.stamp = 0
         self.gone = False
 
-    def next_stamp(self) -> int:
-        self.stamp = stamp = max(now(), self.stamp + 1)
+    def next_stamp(self, least: int = 0) -> int:
+        self.stamp = stamp = max(now(), self.stamp + 1, least)
         return stamp
 
     def exclusive(self) -> AbstractContextManager[object]:
@@ -60,6 +64,23 @@ class ThreadLog(ABC):
     def fill(self, values: Iterable[Value]) -> Steps[None]:
         """Read the pieces of these values, or raise `OutdatedError`."""
         return DONE
+
+    def pin(self, pinned: bool) -> Steps[None]:
+        """Keep the thread whatever its `ttl`, or let it expire again."""
+        return DONE
+
+    def paste(self, shelves: dict[str, list[Entry]]) -> Steps[None]:
+        """Store another thread's entries. None of the root's shows before all are stored."""
+        for ns, entries in reversed(shelves.items()):
+            for entry in reversed(entries):
+                for writes in entry.writes if entry.record else ():
+                    writes = writes._replace(stamp=self.next_stamp(), grant=None)
+                    yield from self.add_writes(ns, entry.id, writes, False)
+                if entry.record:
+                    record = entry.record._replace(stamp=self.next_stamp(), grant=None)
+                    yield from self.add_checkpoint(ns, record, None, None)
+            if hidden := [entry for entry in entries if entry.hidden]:
+                yield from self.hide(ns, hidden, [])
 
     def forget(self) -> None:  # noqa: B027
         """Stop trusting what is cached."""
@@ -109,6 +130,30 @@ class ThreadLog(ABC):
         """Set `mirrored`, or raise `OutdatedError`."""
 
 
+class Hold:
+    """A thread's lock, from the view of the writes that are made under it."""
+
+    def __init__(self, lease: Any, grant: int) -> None:
+        self.lease = lease
+        self.released = False
+        self._grant = grant
+        self._fence: Fence | None = None
+
+    def fence(self, log: ThreadLog) -> Fence | None:
+        """What a write must carry. This raises if the lock may have passed to another worker."""
+        if self.released:
+            return None
+        self.lease.check()
+        if self._fence is None:
+            grant = max(self._grant, log.fence.grant + 1 if log.fence else 0)
+            self._fence = Fence(grant, log.head.id if log.head else "", log.stamp)
+        return self._fence
+
+    def release(self) -> Steps[None]:
+        yield from self.lease.release()
+        self.released = True
+
+
 def owner_of(log: ThreadLog | None) -> str | None:
     return None if log is None else log.thread_id
 
@@ -142,9 +187,9 @@ class Storage(ABC):
     @abstractmethod
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]: ...
 
-    def lease(self, thread_id: str, deadline: float) -> Steps[Callable[[], Steps[None]]]:
-        """Keep other processes from the thread's lock, and return what lets them in again."""
-        return ready(lambda: DONE)
+    def lease(self, thread_id: str, deadline: float) -> Steps[Hold | None]:
+        """Keep other processes from the thread's lock, if there can be any."""
+        return ready(None)
 
     @abstractmethod
     def save_state(

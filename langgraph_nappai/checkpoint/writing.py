@@ -15,7 +15,7 @@ from langgraph_nappai.checkpoint.reading import ancestry
 from langgraph_nappai.checkpoint.records import ROOT, Place, Record, Writes
 from langgraph_nappai.checkpoint.runs import Run, deleted
 from langgraph_nappai.checkpoint.status import INPUT, has_work, trouble_in
-from langgraph_nappai.checkpoint.storage import ThreadLog
+from langgraph_nappai.checkpoint.storage import Hold, ThreadLog
 from langgraph_nappai.errors import MissingCheckpointError
 from langgraph_nappai.steps import Steps
 
@@ -28,6 +28,7 @@ class Put(NamedTuple):
     passed: dict[str, Any]  # what the caller's config adds to the thread's metadata
     new_versions: ChannelVersions
     run: Run | None = None
+    hold: Hold | None = None
 
 
 class PutWrites(NamedTuple):
@@ -38,6 +39,7 @@ class PutWrites(NamedTuple):
     task_path: str
     callers: dict[str, str] | None  # the checkpoint of each enclosing namespace
     run: Run | None
+    hold: Hold | None
 
 
 def missing(thread_id: str, id: str) -> MissingCheckpointError:
@@ -48,7 +50,7 @@ def missing(thread_id: str, id: str) -> MissingCheckpointError:
 
 def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Record, set[str]]]:
     """Store a checkpoint; also return the channels that at most append to the parent's."""
-    ns, parent_id, checkpoint, metadata, passed, new_versions, run = put
+    ns, parent_id, checkpoint, metadata, passed, new_versions, run, hold = put
     anchor = _anchor(ns, metadata.get("parents")) if ns else None
     if run is not None:
         run.check(log)
@@ -110,10 +112,11 @@ def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Reco
     gathered = log.head.thread_metadata if log.head and not ns else None
     if (passed or gathered) and not ns:
         gathered = yield from _gather(codec, log, gathered, passed)
+    fence = hold.fence(log) if hold else None
     record = Record(
         checkpoint["id"],
         parent_id or None,
-        log.next_stamp(),
+        log.next_stamp(ids.time_of(checkpoint["id"])),
         codec.pack(body),
         codec.pack(metadata),
         channels,
@@ -122,20 +125,26 @@ def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Reco
         None if run_id is None else str(run_id),
         has_work(values),
         gathered,
+        fence and fence.grant,
+        fence.stamp if fence else 0,
     )
+    log.next_fence = fence
     yield from log.add_checkpoint(ns, record, parent, builds_on)
+    if hold:
+        hold.fence(log)  # a write that was held up for long must not pass for stored
     if run is not None:
         run.involved = True
     return record, appended
 
 
 def store_writes(codec: Codec, log: ThreadLog, put: PutWrites) -> Steps[None]:
-    ns, id, writes, task_id, task_path, callers, run = put
+    ns, id, writes, task_id, task_path, callers, run, hold = put
     lent = {}
     if any(may_borrow(value) for _, value in writes):
         lent = yield from _lent(log, _caller(ns, _anchor(ns, callers)), (ns, id))
     payload = codec.within(ns).pack_writes(writes, lent)
-    batch = Writes(log.next_stamp(), task_id, task_path, trouble_in(writes, task_id), payload)
+    fence, trouble = hold.fence(log) if hold else None, trouble_in(writes, task_id)
+    batch = Writes(log.next_stamp(), task_id, task_path, trouble, payload, fence and fence.grant)
     if run is not None:
         run.check(log)
     else:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, empty_checkpoint
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
 
 from langgraph_nappai.checkpoint import transcripts
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.ids import next_version
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
+from langgraph_nappai.checkpoint.reading import delta_history, pending_writes
 from langgraph_nappai.checkpoint.records import ROOT, Record
 from langgraph_nappai.checkpoint.status import is_trigger
 from langgraph_nappai.checkpoint.storage import ThreadLog
@@ -20,28 +24,38 @@ from langgraph_nappai.steps import Steps
 
 _CHECKPOINT_FORMAT = 4
 _ROLES = ("user", "human", "assistant", "ai", "system")
+_OVERWRITE = "__overwrite__"
+
+
+class Step(NamedTuple):
+    """A put that has just been stored, with the messages as the graph handed them over."""
+
+    record: Record
+    given: Any
+    only_grew: bool
 
 
 def check(key: str, put: Put) -> None:
     """Refuse a graph whose messages cannot be mirrored, rather than store nothing."""
     values = put.checkpoint["channel_values"]
-    value = values.get(key)
+    value = _unwrapped(values.get(key))
     if isinstance(value, (list, *transcripts.TYPES)):
         return
-    if key in put.metadata.get(DELTA_COUNTERS, ()) or type(value).__name__ == "_DeltaSnapshot":
-        problem = (
-            "it is a DeltaChannel, whose value a checkpointer never sees. Use add_messages: "
-            "this checkpointer stores only what is new in it anyway"
-        )
-    elif value is not None:
+    if value is None and key in put.metadata.get(DELTA_COUNTERS, ()):
+        return
+    if value is not None:
         problem = f"it holds a {type(value).__name__}, not a list of messages"
     elif others := [name for name, other in values.items() if _holds_messages(other)]:
         problem = f"the state has no such key. Did you mean messages_key={others[0]!r}?"
-    elif key in put.checkpoint["channel_versions"] and key not in values:
+    elif key in put.checkpoint["channel_versions"] and put.metadata.get("source") != "update":
         problem = "the state has no such key"
     else:
         return
     raise ValueError(f"history= cannot mirror {key!r}: {problem}")
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, _DeltaSnapshot) else value
 
 
 def _holds_messages(value: Any) -> bool:
@@ -55,8 +69,17 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(first, BaseMessage)
 
 
-def added(given: Any, only_grew: bool, length: int) -> list[Any] | None:
+def added(
+    codec: Codec, log: ThreadLog, key: str, step: Step, length: int
+) -> Steps[list[Any] | None]:
     """What a put appends to a list of `length` messages, or None if it does more than that."""
+    record, given, only_grew = step
+    if key in (record.replays or ()):
+        parent = yield from log.recall(ROOT, record.parent_id or "")
+        batches = record.unfenced(parent.writes if parent else ())
+        yield from log.fill(batch.payload for batch in batches)
+        writes = [value for *_, value in pending_writes(codec, batches, [key])]
+        return None if any(map(_replaces, writes)) else _replay([], writes)
     if isinstance(given, list):
         return given[length:] if only_grew else None
     if getattr(given, "base", None) == length and given.parent_transcript_id is None:
@@ -65,14 +88,62 @@ def added(given: Any, only_grew: bool, length: int) -> list[Any] | None:
 
 
 def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Steps[list[Any]]:
+    if record and key in (record.replays or ()):
+        histories = yield from delta_history(codec, log, ROOT, record, [key])
+        seed, writes = histories[key].get("seed"), histories[key]["writes"]
+        return _replay(_unwrapped(seed) or [], [value for *_, value in writes])
     value = record.value(key) if record else None
     if value is None:
         return []
     yield from log.fill([value])
     if transcripts.pointer(value):
         return [entry.value for entry in transcripts.entries_of(codec, value)]
-    messages = codec.unpack(value)
+    messages = _unwrapped(codec.unpack(value))
     return messages if isinstance(messages, list) else []
+
+
+def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:
+    """A `DeltaChannel`'s messages. Its reducer is out of reach; this merges as `add_messages`."""
+    state: dict[object, Any] = {}
+    for write in (seed, *writes):
+        if (whole := _overwrite(write)) is not None:
+            state, write = {}, whole
+        for item in _listed(write):
+            id, removes = _id_of(item), _is_removal(item)
+            if not removes:
+                state[id or object()] = item
+            elif id == REMOVE_ALL_MESSAGES:
+                state = {}
+            else:
+                state.pop(id, None)
+    return list(state.values())
+
+
+def _replaces(write: Any) -> bool:
+    return _overwrite(write) is not None or any(map(_is_removal, _listed(write)))
+
+
+def _overwrite(write: Any) -> list[Any] | None:
+    """The messages of an `Overwrite`, which a JSON client sends as a dict."""
+    if isinstance(write, Overwrite):
+        return write.value or []
+    if isinstance(write, dict) and _OVERWRITE in (*write, write.get("type")):
+        return write.get(_OVERWRITE) or write.get("value") or []
+    return None
+
+
+def _listed(write: Any) -> list[Any]:
+    return write if isinstance(write, list) else [write]
+
+
+def _id_of(item: Any) -> Any:
+    return item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
+
+
+def _is_removal(item: Any) -> bool:
+    if isinstance(item, dict):
+        return "remove" in (item.get("type"), item.get("role"))
+    return isinstance(item, RemoveMessage)
 
 
 def is_between_steps(head: CheckpointTuple | None, messages: list[Any]) -> bool:
@@ -94,8 +165,9 @@ def seed(key: str, messages: list[Any], head: CheckpointTuple | None, finished: 
         checkpoint["versions_seen"] = old["versions_seen"]
         checkpoint["channel_values"] = old["channel_values"]
         metadata["step"] = head.metadata.get("step", -1) + 1
-        if counters := dict(head.metadata).get(DELTA_COUNTERS):
-            metadata[DELTA_COUNTERS] = counters
+        counters: Any = dict(head.metadata).get(DELTA_COUNTERS, {})
+        if others := {name: counters[name] for name in counters if name != key}:
+            metadata[DELTA_COUNTERS] = others
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     triggers = [name for name in values if finished and is_trigger(name)]
     for name in triggers:

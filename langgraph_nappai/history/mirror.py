@@ -7,42 +7,51 @@ never breaks a run: the thread joins a backlog, and is replayed from its checkpo
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
 
 from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.reading import as_tuple
-from langgraph_nappai.checkpoint.records import ROOT, Entry, Record
+from langgraph_nappai.checkpoint.records import ROOT, Entry
 from langgraph_nappai.checkpoint.status import status_of
 from langgraph_nappai.checkpoint.storage import OutdatedError, Storage, ThreadLog, retrying
 from langgraph_nappai.checkpoint.writing import Put, store_checkpoint
-from langgraph_nappai.errors import StorageError
+from langgraph_nappai.errors import NappaiError, StorageError
 from langgraph_nappai.history import channel
+from langgraph_nappai.history.backlog import LONGEST_PAUSE, Backlog, Overdue
+from langgraph_nappai.history.channel import Step
 from langgraph_nappai.history.foreign import ForeignTranscript, call
 from langgraph_nappai.history.items import Item, describe, repaired
 from langgraph_nappai.history.ledger import Ledger
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
 from langgraph_nappai.history.session import Transcript
-from langgraph_nappai.steps import DONE, Steps, run
+from langgraph_nappai.shield import shielded
+from langgraph_nappai.steps import DONE, Steps, outcome, run, together
 from langgraph_nappai.turnstile import Turnstile
 
 logger = logging.getLogger("langgraph_nappai")
 
 HistoryFactory = Callable[[str], BaseChatMessageHistory]
 _TURN_TIMEOUT = 30
-_LONGEST_PAUSE = 30
+_FLUSHED_AT_ONCE = 64
 
 
-class Step(NamedTuple):
-    """A put that has just been stored, with the messages as the graph handed them over."""
+class Link:
+    """What this process knows of one thread's transcript."""
 
-    record: Record
-    given: Any
-    only_grew: bool
+    def __init__(self, transcript: Transcript, memory: str) -> None:
+        self.transcript = transcript
+        self.memory = memory  # the identity of the chat memory that holds it
+        self.ledger: Ledger | None = None
+
+    @property
+    def weight(self) -> int:
+        return self.ledger.weight if self.ledger else 0
 
 
 class Mirror:
@@ -57,15 +66,13 @@ class Mirror:
                 f"not a {type(factory).__name__}"
             )
         self._factory = factory
-        self._name = factory._storage.name if isinstance(factory, ChatMemory) else "other:"
+        # Format 1 noted a memory by this name, which another keyspace's may have too.
+        self._old_name = factory._storage.name if isinstance(factory, ChatMemory) else "other:"
         self._key = key.strip()
         self._storage = storage
         self._turns = Turnstile()
-        self._backlog: dict[str, Codec] = {}
-        self._quiet_until = 0.0
-        self._guard = threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._closed = False
+        self._backlog = Backlog(lambda: run(self.flush()))
+        self._cancelled_puts: set[Future[Any]] = set()
 
     def position(self, log: ThreadLog) -> str | None:
         """The checkpoint that the transcript is in step with.
@@ -73,7 +80,7 @@ class Mirror:
         What went to another memory does not count: here its absence would pass for a clear.
         """
         name, _, id = (log.mirrored or "").partition(" ")
-        return id if name == self._name else None
+        return id if log.ledger and name == log.ledger.memory else None
 
     def in_step(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
@@ -81,28 +88,36 @@ class Mirror:
     def store(self, codec: Codec, log: ThreadLog, put: Put) -> Steps[None]:
         """Store a root checkpoint, then mirror it."""
         channel.check(self._key, put)
+        thread_id = log.thread_id
         given = put.checkpoint["channel_values"].get(self._key, [])
         given = given.copy() if isinstance(given, list) else given
-        self._storage.pinned.add(log.thread_id)
+        self._storage.pinned.add(thread_id)
         try:
-            record, appended = yield from store_checkpoint(codec, log, put)
+            try:
+                storing = store_checkpoint(codec, log, put)
+                record, appended = yield from shielded(storing, self._cancelled_puts)
+            except BaseException as error:
+                if isinstance(error, StorageError) or not isinstance(error, Exception):
+                    self._backlog.add(thread_id, codec)  # the checkpoint may land all the same
+                raise
             if self._key not in put.new_versions:
                 given = []
             if not record.scheduled and self._key not in record.channels and put.run:
-                logger.warning("history= found no %r in thread %r", self._key, log.thread_id)
+                logger.warning("history= found no %r in thread %r", self._key, thread_id)
             yield from self.catch_up(codec, log, Step(record, given, self._key in appended))
         finally:
-            if log.thread_id not in self._backlog:
-                self._storage.pinned.discard(log.thread_id)
+            if thread_id not in self._backlog.threads:
+                self._storage.pinned.discard(thread_id)
 
     def catch_up(self, codec: Codec, log: ThreadLog, step: Step | None = None) -> Steps[None]:
         """Bring the transcript in step, or leave the thread in the backlog."""
-        done = False
         try:
-            done = yield from self._leniently(log, self._sync(codec, log, step))
-        finally:
-            if not done:
-                self._put_off(codec, log.thread_id)
+            done = yield from self._leniently(codec, log, self._sync(codec, log, step))
+        except BaseException:
+            self._backlog.add(log.thread_id, codec)
+            raise
+        if not done:
+            yield from self._put_off(codec, log)
 
     def refresh(
         self, codec: Codec, log: ThreadLog, entry: Entry | None
@@ -111,8 +126,10 @@ class Mirror:
         steps = self._refresh(codec, log, entry)
         if entry is None:  # nothing to fall back on, and the thread must not start empty
             yield from self._in_turn(log.thread_id, steps)
-        elif not (yield from self._leniently(log, steps)) and not self.in_step(log):
-            self._put_off(codec, log.thread_id)
+        else:
+            done = yield from self._leniently(codec, log, steps)
+            if not done and not self.in_step(log):
+                yield from self._put_off(codec, log)
         if log.head is (entry and entry.record):
             return log, entry
         return (yield from self._storage.read(log.thread_id, ROOT, None))
@@ -128,39 +145,49 @@ class Mirror:
         return self._in_turn(thread_id, both())
 
     def flush(self) -> Steps[None]:
-        def attempt(thread_id: str, codec: Codec) -> Steps[None]:
+        def attempt(thread_id: str, overdue: Overdue) -> Steps[None]:
             log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
-            yield from self._in_turn(thread_id, self._sync(codec, log, None))
-
-        failure = None
-        for thread_id, codec in self._backlog.copy().items():
-            began = time.monotonic()
             try:
-                yield from retrying(lambda: attempt(thread_id, codec))  # noqa: B023
+                yield from self._in_turn(thread_id, self._sync(overdue.codec, log, None))
+            except StorageError:
+                yield from self._put_off(overdue.codec, log)
+                raise
+
+        def one(thread_id: str, overdue: Overdue) -> Steps[StorageError | None]:
+            try:
+                yield from retrying(lambda: attempt(thread_id, overdue))
             except StorageError as error:
-                failure = error
-                if time.monotonic() - began > 1:
-                    break  # every other thread would wait as long
-        if failure is not None:
+                overdue.failures += 1
+                return error
+            return None
+
+        for put in self._cancelled_puts.copy():
+            with suppress(Exception):
+                yield from outcome(put)
+        # Sessions that keep failing come last, so that no other waits for their timeouts.
+        due = sorted(self._backlog.threads.copy().items(), key=lambda pair: pair[1].failures)
+        results = yield from together((one(*pair) for pair in due), _FLUSHED_AT_ONCE)
+        if failures := [error for error in results if error]:
             raise StorageError(
-                f"the transcripts of {len(self._backlog)} threads are not yet stored: {failure}"
-            ) from failure
-        self._quiet_until = 0.0
+                f"the transcripts of {len(failures)} threads are not yet stored: {failures[0]}"
+            ) from failures[0]
 
     def close(self) -> Steps[None]:
-        with self._guard:
-            was_closed, self._closed = self._closed, True
-            if self._timer is not None:
-                self._timer.cancel()
-        return DONE if was_closed else self.flush()
+        return self.flush() if self._backlog.close() else DONE
 
     def _sync(self, codec: Codec, log: ThreadLog, step: Step | None) -> Steps[None]:
+        link = yield from self._link(log)
+        overdue = self._backlog.threads.get(log.thread_id)
+        if overdue and log.head is None and log.deleted_up_to in (None, overdue.deleted_up_to):
+            yield from self._rescue(link, overdue.messages)
+        was_behind = overdue or not (step or self.in_step(log))
         while (head := log.head) and not log.gone and (step or not self.in_step(log)):
-            ledger = log.ledger
+            ledger = link.ledger
             if ledger is None or ledger.noted != self.position(log):
-                ledger, _ = yield from self._load(codec, log)
+                ledger, _ = yield from self._load(codec, log, link)
             yield from ledger.send()
-            if step and self._try_append(ledger, step):
+            appended = yield from self._try_append(codec, log, ledger, step)
+            if appended:
                 due = [head]
             else:
                 entries = yield from log.scan(ROOT, top=head.id, bottom=ledger.cursor or "")
@@ -174,17 +201,29 @@ class Mirror:
                     ledger.replace(describe(messages), record.stamp)
                     ledger.cursor = record.id
                     yield from ledger.send()
-            yield from self._note(log, ledger, due[-1].id)
+            yield from self._note(log, link, ledger, due[-1].id)
             step = None
+        if was_behind:
+            yield from log.pin(False)
         self._settle(log.thread_id)
 
-    def _try_append(self, ledger: Ledger, step: Step) -> bool:
+    def _rescue(self, link: Link, messages: list[Any]) -> Steps[None]:
+        """Add what the transcript lacks of a thread whose checkpoints have expired."""
+        if messages:
+            ledger, link.ledger = Ledger(link.transcript, None), None
+            yield from ledger.load({})
+            ledger.append([item for item in describe(messages) if not ledger.knows(item.key)], 0)
+            yield from ledger.send()
+
+    def _try_append(
+        self, codec: Codec, log: ThreadLog, ledger: Ledger, step: Step | None
+    ) -> Steps[bool]:
         """The usual step, whose cost must not grow with the conversation."""
-        if ledger.length is None or step.record.parent_id != ledger.cursor:
+        if step is None or ledger.length is None or step.record.parent_id != ledger.cursor:
             return False
-        added = channel.added(step.given, step.only_grew, ledger.length)
-        items = describe(added or (), ledger.state)
-        if added is None or any(ledger.knows(item.key) for item in items):
+        added = yield from channel.added(codec, log, self._key, step, ledger.length)
+        items = describe(added or (), () if step.record.replays else ledger.state)
+        if added is None or any(ledger.knows(i.key) or i.key in ledger.state for i in items):
             return False
         ledger.append(items, step.record.stamp)
         ledger.cursor = step.record.id
@@ -196,15 +235,16 @@ class Mirror:
         if log.gone or log.head is not record:
             return
         moment = (record and record.id, entry and len(entry.writes))
-        ledger = log.ledger
-        if (
-            ledger is not None
-            and ledger.noted == self.position(log)
-            and ledger.put_off in ((), moment)
-            and not (yield from ledger.has_changed())
-        ):
-            return
-        ledger, news = yield from self._load(codec, log)
+        link: Link = log.ledger
+        ledger = link.ledger
+        if ledger and ledger.noted == self.position(log) and ledger.put_off in ((), moment):
+            changed = yield from ledger.has_changed()
+            if not changed:
+                return
+        ledger, news = yield from self._load(codec, log, link)
+        if not self.in_step(log):  # the memory turned out to be a new one
+            yield from self._sync(codec, log, None)
+            ledger, news = yield from self._load(codec, log, link)
         if news is None:
             return
         head = (yield from as_tuple(codec, log, ROOT, entry)) if entry else None
@@ -222,25 +262,30 @@ class Mirror:
         seeded, _ = yield from store_checkpoint(codec, log, seed)
         ledger.adopt(describe(news))
         ledger.cursor, ledger.put_off = seeded.id, ()
-        yield from self._note(log, ledger, seeded.id)
+        yield from self._note(log, link, ledger, seeded.id)
 
-    def _load(self, codec: Codec, log: ThreadLog) -> Steps[tuple[Ledger, list[Any] | None]]:
+    def _load(
+        self, codec: Codec, log: ThreadLog, link: Link
+    ) -> Steps[tuple[Ledger, list[Any] | None]]:
         """A new ledger, and the messages that should replace the mirrored ones, if any should."""
-        old: Ledger | None = log.ledger
+        old = link.ledger
         if old is not None:
             yield from old.send()
-        transcript = old.transcript if old else (yield from self._open(log.thread_id))
-        ledger = Ledger(transcript, self.position(log))
+        ledger = Ledger(link.transcript, self.position(log))
         base = (yield from log.recall(ROOT, ledger.noted)) if ledger.noted else None
         state = yield from channel.stored(codec, log, base and base.record, self._key)
         items = describe(state)
         known = {item.digest: message for item, message in zip(items, state, strict=True)}
         view = yield from ledger.load(known)
-        if old is None and isinstance(transcript, ForeignTranscript) and items:
+        memory = yield from link.transcript.identity()
+        if memory != link.memory:  # its table was dropped and made again
+            link.memory, link.ledger = memory, None
+            return (yield from self._load(codec, log, link))
+        if old is None and isinstance(link.transcript, ForeignTranscript) and items:
             view = yield from _recall_changes(ledger, view, items, known)
         ledger.adopt(items)
         ledger.put_off = None  # nothing is taken in yet
-        log.ledger = ledger
+        link.ledger = ledger
         log.grew()
         for messages in (view, news := repaired(view)):
             if [(i.key, i.digest) for i in describe(messages)] == [
@@ -250,8 +295,21 @@ class Mirror:
                 return ledger, None
         return ledger, news
 
-    def _note(self, log: ThreadLog, ledger: Ledger, id: str) -> Steps[None]:
-        yield from log.note_mirrored(f"{self._name} {id}")
+    def _link(self, log: ThreadLog) -> Steps[Link]:
+        link: Link | None = log.ledger
+        if link is None:
+            transcript = yield from self._open(log.thread_id)
+            memory = yield from transcript.identity()
+            link = log.ledger = log.ledger or Link(transcript, memory)
+        name, _, id = (log.mirrored or "").partition(" ")
+        if name == self._old_name != link.memory:
+            _, _, last_write = yield from link.transcript.load()
+            if last_write:  # it has the session, or has cleared it, so it is the memory meant
+                yield from log.note_mirrored(f"{link.memory} {id}")
+        return link
+
+    def _note(self, log: ThreadLog, link: Link, ledger: Ledger, id: str) -> Steps[None]:
+        yield from log.note_mirrored(f"{link.memory} {id}")
         ledger.noted = id
 
     def _open(self, thread_id: str) -> Steps[Transcript]:
@@ -263,6 +321,9 @@ class Mirror:
         return ForeignTranscript(history, thread_id)
 
     def _in_turn(self, thread_id: str, steps: Steps[None]) -> Steps[None]:
+        deadlocks = yield from self._turns.would_deadlock(thread_id)
+        if deadlocks:  # so go ahead, as another process would
+            return (yield from steps)
         try:
             yield from self._turns.enter(thread_id, _TURN_TIMEOUT)
         except TimeoutError:
@@ -272,9 +333,10 @@ class Mirror:
         finally:
             self._turns.leave(thread_id)
 
-    def _leniently(self, log: ThreadLog, steps: Steps[None]) -> Steps[bool]:
-        began = time.monotonic()
-        if began < self._quiet_until:
+    def _leniently(self, codec: Codec, log: ThreadLog, steps: Steps[None]) -> Steps[bool]:
+        began, overdue = time.monotonic(), self._backlog.threads.get(log.thread_id)
+        deadlocks = yield from self._turns.would_deadlock(log.thread_id)
+        if deadlocks or (overdue and began < overdue.skip_until):
             return False
         try:
             yield from self._in_turn(log.thread_id, steps)
@@ -283,35 +345,25 @@ class Mirror:
         except StorageError as error:
             # A failure that took a timeout to show must not be paid for at every step.
             if (took := time.monotonic() - began) > 1:
-                self._quiet_until = time.monotonic() + min(3 * took, _LONGEST_PAUSE)
+                overdue = self._backlog.add(log.thread_id, codec)
+                overdue.skip_until = time.monotonic() + min(3 * took, LONGEST_PAUSE)
             logger.warning("thread %r goes on without its transcript: %s", log.thread_id, error)
             return False
         return True
 
-    def _put_off(self, codec: Codec, thread_id: str) -> None:
-        self._backlog[thread_id] = codec
-        self._storage.pinned.add(thread_id)
-        self._retry_after(1)
+    def _put_off(self, codec: Codec, log: ThreadLog) -> Steps[None]:
+        """Leave a thread in the backlog, and keep what its transcript is to be made from."""
+        overdue = self._backlog.add(log.thread_id, codec)
+        self._storage.pinned.add(log.thread_id)
+        with suppress(NappaiError):  # each retry tries this again
+            if log.head:
+                overdue.messages = yield from channel.stored(codec, log, log.head, self._key)
+                overdue.deleted_up_to = log.deleted_up_to
+                yield from log.pin(True)
 
     def _settle(self, thread_id: str) -> None:
-        if self._backlog.pop(thread_id, None):
+        if self._backlog.threads.pop(thread_id, None):
             self._storage.pinned.discard(thread_id)
-
-    def _retry_after(self, pause: float) -> None:
-        with self._guard:
-            if self._backlog and not self._closed and not (self._timer and self._timer.is_alive()):
-                self._timer = threading.Timer(pause, self._retry, [pause])
-                self._timer.daemon = True
-                self._timer.start()
-
-    def _retry(self, pause: float) -> None:
-        try:
-            run(self.flush())
-        except StorageError as error:
-            logger.warning("%s", error)
-        finally:
-            self._timer = None
-            self._retry_after(min(2 * pause, _LONGEST_PAUSE))
 
 
 def _recall_changes(

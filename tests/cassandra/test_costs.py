@@ -1,5 +1,7 @@
 """Requests, rows and bytes: what the checkpointer sends, reads and leaves behind."""
 
+import contextlib
+import itertools
 import os
 import time
 
@@ -8,7 +10,7 @@ from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
-from langgraph_nappai import ThreadDeletedError
+from langgraph_nappai import StorageError, ThreadDeletedError
 from langgraph_nappai.cassandra import (
     carpool,
     database,
@@ -21,7 +23,7 @@ from langgraph_nappai.clock import now
 from langgraph_nappai.steps import Wait, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop
-from tests.support.tables import clock_off_by, watching
+from tests.support.tables import clock_off_by, failing_write, watching
 
 TABLES = layout.tables("")
 
@@ -296,3 +298,38 @@ def test_a_put_skips_the_check_for_a_delete_only_for_as_long_as_a_delete_waits(w
     other.delete_thread("t")
     with pytest.raises(ThreadDeletedError):
         put(one, at)
+
+
+def test_the_newest_checkpoint_of_all_costs_a_few_rows(worker):
+    graph = Shop().hand_built(worker())
+    for name in [*range(12), *[0] * 10]:
+        say(graph, "lookup", thread(name))
+    newest, cold = graph.get_state(thread(0)).config, worker()
+    with watching() as requests:
+        assert [found.config for found in cold.list(None, limit=1)] == [newest]
+    assert sum(len(request.rows) for request in requests) < 100
+
+
+def test_pages_are_bounded_in_bytes(worker):
+    saver = worker()
+    at = put(saver, thread())
+    for task in range(600):
+        saver.put_writes(at, [("x", os.urandom(15_000))], str(task))
+    cold = worker()
+    with watching() as requests:
+        assert len(cold.get_tuple(thread()).pending_writes) == 600
+    assert max(request.received for request in requests) < 2 * 2**20
+
+
+def test_a_copy_that_fails_halfway_shows_nothing_and_can_be_repeated(worker):
+    saver = worker()
+    for text in ("x" * 900_000, "two", "three"):
+        say(echo_graph(saver), text)
+    expected = [found.checkpoint for found in saver.list(thread())]
+    for failing in itertools.count():
+        with contextlib.suppress(StorageError), failing_write(failing):
+            saver.copy_thread("t", "copy")
+            break
+        assert worker().get_tuple(thread("copy")) is None
+    assert failing > 2
+    assert [found.checkpoint for found in worker().list(thread("copy"))] == expected

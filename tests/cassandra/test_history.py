@@ -1,14 +1,16 @@
 """`history=` where it takes a database to show: cost, real restarts, and the incumbent's rows."""
 
+import contextlib
+
 import pytest
 from langchain_community.chat_message_histories import CassandraChatMessageHistory
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.types import Command
 
-from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
+from langgraph_nappai import CassandraChatMemory, InMemoryChatMemory, InMemoryCheckpointer
 from tests.cassandra.test_connection import run_program
 from tests.support.graphs import echo_graph, said, say, texts, thread
-from tests.support.tables import clock_off_by, watching
+from tests.support.tables import clock_off_by, scratch_keyspace, watching
 
 
 @pytest.mark.slow
@@ -97,3 +99,25 @@ def test_an_approval_outlives_a_memory_in_ram(worker):
     memory = InMemoryChatMemory()
     result = echo_graph(worker(history=memory)).invoke(Command(resume="yes"), thread())
     assert texts(result["messages"]) == texts(memory("t").messages) == ["ask", "re: yes"]
+
+
+@pytest.mark.parametrize("change", ["another keyspace", "a new table"])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_memory_of_the_same_name_is_not_the_same_memory(
+    worker, on_cassandra, cassandra, change, restart
+):
+    table = f"{on_cassandra.prefix()}_moved"
+    memory = on_cassandra.memory(table)
+    saver = worker(history=memory)
+    say(echo_graph(saver), "one")
+    with contextlib.ExitStack() as stack:
+        if change == "a new table":
+            cassandra.session.execute(f"DROP TABLE {cassandra.name}.{table}")
+            cassandra.session.execute(memory.schema_cql().split("\n\n")[0])
+        else:
+            other = stack.enter_context(scratch_keyspace(cassandra.credential))
+            memory = stack.enter_context(CassandraChatMemory(other.credential, table_name=table))
+        if restart or change == "another keyspace":
+            saver = worker(history=lambda id: memory(id)) if restart else worker(history=memory)
+        state = say(echo_graph(saver), "two")["messages"]
+        assert texts(state) == texts(memory("t").messages) == ["one", "re: one", "two", "re: two"]

@@ -1,9 +1,11 @@
 """LangGraph's saver contract, call by call."""
 
 import copy
+import threading
 import uuid
 
 import pytest
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
@@ -179,3 +181,23 @@ def test_a_deep_copy_of_a_graph_shares_its_threads(saver):
     graph = echo_graph(saver)
     say(echo_graph(copy.deepcopy(graph).checkpointer), "hi")
     assert said(graph) == ["hi", "re: hi"]
+
+
+def test_the_calls_of_langgraphs_server(saver):
+    say(echo_graph(saver), "one")
+    newest, *older = [found.checkpoint["id"] for found in saver.list(thread())]
+    listed = saver.list(thread(), before={"checkpoint_id": newest})
+    assert [found.checkpoint["id"] for found in listed] == older
+    saver.prune(["t"], strategy="delete_all")
+    assert saver.get_thread("t") is None
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_state_that_cannot_be_stored_is_named_by_its_path(saver, durability):
+    graph, bad = echo_graph(saver), {"rows": [0, threading.Lock()]}
+    with pytest.raises(TypeError, match=r'\["note"\]\["rows"\]\[1\], of type lock'):
+        graph.invoke(
+            {"messages": [HumanMessage("hi")], "note": bad}, thread(), durability=durability
+        )
+    with pytest.raises(TypeError, match=r'state\["note"\]\["rows"\]\[1\]'):
+        saver.put_writes(put(saver, thread()), [("fine", 1), ("note", bad)], "task")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
 import uuid
 from typing import Any, NamedTuple
@@ -129,3 +130,21 @@ def clock_off_by(seconds):
     finally:
         time.time_ns = real
         generator._last_v6_timestamp = None
+
+
+@contextlib.contextmanager
+def failing_write(number):
+    """The write with this number, counted from 0, does not reach the server."""
+    writes, execute = itertools.count(), Session.execute_async
+
+    def send(session, query, *args, **kwargs):
+        cql = getattr(getattr(query, "prepared_statement", None), "query_string", "")
+        if not cql.startswith("SELECT") and next(writes) == number:
+            raise ConnectionError("the network is down")
+        return execute(session, query, *args, **kwargs)
+
+    Session.execute_async = send
+    try:
+        yield
+    finally:
+        Session.execute_async = execute

@@ -1,0 +1,91 @@
+"""Finding the checkpoints for `list`, newest first, without reading past the last one wanted."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from langgraph_nappai.checkpoint import ids
+from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint.records import ROOT, Entry
+from langgraph_nappai.checkpoint.storage import Storage, ThreadLog, retrying
+from langgraph_nappai.steps import Steps, together
+
+Found = tuple[ThreadLog, str, Entry]
+_MOST_THREADS_AT_ONCE = 64
+
+
+class Query(NamedTuple):
+    before: str | None
+    metadata: dict[str, Any]
+    limit: int | None
+
+    def newest(self, found: list[Found]) -> list[Found]:
+        return sorted(found, key=lambda one: one[2].id, reverse=True)[: self.limit]
+
+
+def in_all_threads(codec: Codec, storage: Storage, query: Query) -> Steps[list[Found]]:
+    """Threads come last written first, so the search ends at one older than all it has found."""
+    thread_ids = yield from storage.thread_ids(None, None)
+    found: list[Found] = []
+    done, size = 0, 2
+    while done < len(thread_ids) and query.limit != 0:
+        names, done = thread_ids[done : done + size], done + size
+        results = yield from together(
+            in_thread(codec, storage, n, None, None, query) for n in names
+        )
+        found += [one for some, _ in results for one in some]
+        if query.limit is not None and len(found) >= query.limit:
+            found = query.newest(found)
+            if any(0 < written < ids.time_of(found[-1][2].id) for _, written in results):
+                break
+        size = min(2 * size, _MOST_THREADS_AT_ONCE)
+    return query.newest(found)
+
+
+def in_thread(
+    codec: Codec, storage: Storage, thread_id: str, ns: str | None, id: str | None, query: Query
+) -> Steps[tuple[list[Found], int]]:
+    """The matches in one namespace, or with None in all; and when the thread was last written."""
+
+    def attempt() -> Steps[tuple[list[Found], int]]:
+        log, _ = yield from storage.read(thread_id, ROOT, None, use=False)
+        due = [ROOT, *log.namespaces] if ns is None else [ns]
+        found: list[Found] = []
+        searched: set[str] = set()
+        while due:
+            exact = id if ns is not None else None
+            wide = query._replace(limit=None) if id else query
+            results = yield from together(_search(codec, log, name, exact, wide) for name in due)
+            searched.update(due)
+            found += [one for some, _ in results for one in some if id in (None, one[2].id)]
+            called = {child for _, children in results for child in children}
+            due = sorted(called - searched) if ns is None else []
+        return query.newest(found), log.stamp
+
+    return retrying(attempt)
+
+
+def _search(
+    codec: Codec, log: ThreadLog, ns: str, id: str | None, query: Query
+) -> Steps[tuple[list[Found], set[str]]]:
+    """The newest matches in a namespace, and the subgraphs called from the entries on the way."""
+    found: list[Found] = []
+    children: set[str] = set()
+    before, limit = query.before, query.limit
+    size = None if limit is None else limit + 1
+    while True:
+        page = yield from log.scan(ns, top=id or before, bottom=id or "", limit=size, fresh=True)
+        children.update(child for entry in page for child in entry.children)
+        visible = [(e, e.visible) for e in page if before is None or e.id < before]
+        pairs = [(entry, record.metadata) for entry, record in visible if record]
+        if query.metadata:
+            yield from log.fill(metadata for _, metadata in pairs)
+            pairs = [pair for pair in pairs if _has(codec.unpack(pair[1]), query.metadata)]
+        found += [(log, ns, entry) for entry, _ in pairs]
+        if size is None or limit is None or len(page) < size or len(found) >= limit:
+            return found[:limit], children
+        before, size = page[-1].id, size * 4
+
+
+def _has(metadata: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    return all(metadata.get(key) == value for key, value in wanted.items())

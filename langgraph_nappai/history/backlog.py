@@ -1,0 +1,64 @@
+"""The threads whose transcripts are behind their checkpoints, and the timer that retries them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.errors import StorageError
+
+logger = logging.getLogger("langgraph_nappai")
+
+FIRST_PAUSE, LONGEST_PAUSE = 1, 30  # seconds between retries
+
+
+@dataclass(slots=True)
+class Overdue:
+    codec: Codec
+    # The thread's messages, in case its checkpoints expire while storage cannot be reached.
+    messages: list[Any] = field(default_factory=list)
+    deleted_up_to: str | None = None  # the thread's latest delete when those were taken
+    failures: int = 0
+    skip_until: float = 0.0  # until then, a run does not wait for this transcript
+
+
+class Backlog:
+    def __init__(self, flush: Callable[[], None]) -> None:
+        self.threads: dict[str, Overdue] = {}
+        self._flush = flush
+        self._guard = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._closed = False
+
+    def add(self, thread_id: str, codec: Codec) -> Overdue:
+        overdue = self.threads.setdefault(thread_id, Overdue(codec))
+        self._retry_after(FIRST_PAUSE)
+        return overdue
+
+    def close(self) -> bool:
+        """Stop retrying, and say whether this is the first call."""
+        with self._guard:
+            was_open, self._closed = not self._closed, True
+            if self._timer is not None:
+                self._timer.cancel()
+        return was_open
+
+    def _retry_after(self, pause: float) -> None:
+        with self._guard:
+            if self.threads and not self._closed and not (self._timer and self._timer.is_alive()):
+                self._timer = threading.Timer(pause, self._retry, [pause])
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _retry(self, pause: float) -> None:
+        try:
+            self._flush()
+        except StorageError as error:
+            logger.warning("%s", error)
+        finally:
+            self._timer = None
+            self._retry_after(min(2 * pause, LONGEST_PAUSE))

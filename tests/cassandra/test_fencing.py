@@ -1,0 +1,67 @@
+"""A worker whose lease has passed to another cannot harm that other's turn."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from langgraph_nappai import CassandraCheckpointer, StorageError
+from langgraph_nappai.checkpoint import lease
+from tests.support.graphs import echo_graph, said, say, texts
+from tests.support.proxy import Proxy
+from tests.support.tables import clock_off_by
+
+KEPT = ["one", "re: one", "slow", "two", "re: two"]
+
+
+@pytest.mark.parametrize("kind", ["add_messages", "delta"])
+@pytest.mark.parametrize("moment", ["before its put", "with its put on the way"])
+def test_the_old_holder_never_overwrites_the_next_turn(
+    worker, on_cassandra, cassandra, prefix, monkeypatch, kind, moment
+):
+    monkeypatch.setattr(lease, "LEASE", 3)
+    memory = on_cassandra.memory()
+    new = worker(history=memory)
+    say(echo_graph(new, kind), "one")
+
+    def stall():
+        proxy.pause()
+        if moment == "before its put":
+            taken_over.result()
+
+    def take_over():
+        while "slow" not in said(echo_graph(new, kind)):
+            time.sleep(0.05)
+        with new.lock("t"), clock_off_by(0):
+            say(echo_graph(new, kind), "two", durability="sync")
+        proxy.resume()
+
+    with (
+        Proxy(cassandra.credential) as proxy,
+        CassandraCheckpointer(
+            proxy.credential,
+            table_prefix=prefix,
+            history=memory,
+            cluster_kwargs=proxy.cluster_kwargs,
+        ) as old,
+        ThreadPoolExecutor() as pool,
+    ):
+        old.list_keys()
+        taken_over = pool.submit(take_over)
+
+        def late_answer():
+            stall()
+            ahead.enter_context(clock_off_by(300))  # so that its checkpoint has the greatest id
+            pool.submit(lambda: time.sleep(0.3) or ahead.close())
+
+        with contextlib.ExitStack() as ahead, pytest.raises(StorageError), old.lock("t"):
+            say(echo_graph(old, kind, during=late_answer), "slow", durability="sync")
+        taken_over.result()
+        old.flush()
+        for saver in (old, new, worker(history=memory), worker()):
+            assert said(echo_graph(saver, kind)) == KEPT
+    assert texts(memory("t").messages) == KEPT
+    with new.lock("t"):
+        say(echo_graph(new, kind), "three")
+    assert said(echo_graph(worker(), kind)) == [*KEPT, "three", "re: three"]

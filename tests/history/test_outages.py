@@ -1,0 +1,107 @@
+"""The transcript through cancellations, outages and sessions that keep failing."""
+
+import asyncio
+import contextlib
+import threading
+import time
+
+import pytest
+from langchain_core.chat_history import InMemoryChatMessageHistory
+from langchain_core.messages import HumanMessage
+
+from langgraph_nappai import InMemoryChatMemory, StorageError
+from tests.support.graphs import echo_graph, said, say, texts, thread
+from tests.support.outage import Outage
+
+pytestmark = pytest.mark.filterwarnings("ignore:The class `InMemoryChatMessageHistory`")
+
+ONE, TWO = ["one", "re: one"], ["two", "re: two"]
+
+
+async def test_a_run_cancelled_at_any_moment_leaves_no_message_out(make_saver, memory):
+    saver = make_saver(history=memory)
+    graph, names = echo_graph(saver), range(40)
+    await graph.ainvoke({"messages": [HumanMessage("connect")]}, thread("other"))
+    for name in names:
+        turn = graph.ainvoke({"messages": [HumanMessage("one")]}, thread(name), durability="sync")
+        run = asyncio.create_task(turn)
+        await asyncio.sleep(name / 2500)
+        run.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await run
+        await saver.aflush()
+    for name in names:
+        # A listing reads the checkpoints alone, where `get_state` would mend the transcript.
+        newest = next(saver.list(thread(name), limit=1), None)
+        stored = newest.checkpoint["channel_values"].get("messages", []) if newest else []
+        assert texts(memory(name).messages) == texts(stored)
+
+
+async def test_a_blocking_read_on_the_loop_does_not_wait_for_that_loop(make_saver):
+    writing, read = asyncio.Event(), asyncio.Event()
+
+    class Slow(InMemoryChatMessageHistory):
+        async def aadd_messages(self, messages):
+            writing.set()
+            await read.wait()
+            self.add_messages(messages)
+
+    history = Slow()
+    graph = echo_graph(make_saver(history=lambda _: history))
+    turn = graph.ainvoke({"messages": [HumanMessage("one")]}, thread(), durability="sync")
+    run = asyncio.create_task(turn)
+    await writing.wait()
+    assert said(graph) == ["one"]
+    read.set()
+    await run
+    assert texts(history.messages) == said(graph) == ONE
+
+
+def test_an_outage_longer_than_the_ttl_loses_nothing(make_saver):
+    memory = InMemoryChatMemory()
+    saver = make_saver(history=memory, ttl=1)
+    say(echo_graph(saver), "one")
+    with Outage(memory)():
+        say(echo_graph(saver), "two")
+        time.sleep(2.1)
+        assert saver.get_thread("t").status == "finished"
+    saver.flush()
+    assert texts(memory("t").messages) == ONE + TWO
+    time.sleep(1.1)
+    assert saver.get_thread("t") is None
+
+
+def test_a_backlog_outlives_its_worker_and_the_ttl(on_cassandra):
+    memory, prefix = InMemoryChatMemory(), on_cassandra.prefix()
+    dying = on_cassandra.saver(prefix, history=memory, ttl=1)
+    say(echo_graph(dying), "one")
+    with Outage(memory)():
+        say(echo_graph(dying), "two")
+        with pytest.raises(StorageError, match="not yet stored"):
+            dying.close()
+    time.sleep(2.1)
+    assert said(echo_graph(on_cassandra.saver(prefix, history=memory, ttl=1))) == ONE + TWO
+    assert texts(memory("t").messages) == ONE + TWO
+
+
+def test_sessions_that_keep_failing_hold_up_no_other(make_saver):
+    histories, healed = {}, threading.Event()
+
+    class Sick(InMemoryChatMessageHistory):
+        def add_messages(self, messages):
+            if not healed.wait(1.1):
+                raise ConnectionError("timed out")
+            super().add_messages(messages)
+
+    def factory(name):
+        return histories.setdefault(
+            name, (Sick if "sick" in name else InMemoryChatMessageHistory)()
+        )
+
+    saver = make_saver(history=factory)
+    for name in ("sick", "well"):
+        say(echo_graph(saver), "one", thread(name))
+    assert [texts(history.messages) for history in histories.values()] == [[], ONE]
+    healed.set()
+    saver.flush()
+    assert texts(histories["sick"].messages) == ONE
