@@ -76,15 +76,16 @@ def test_a_shared_session_outlives_one_object_and_the_servers_prepared_statement
         return memory
 
     with session_of(cassandra.credential) as session:
-        kept, dropped = used(), [used(), used()]
+        kept, dropped = used(), used()
         assert len(session._request_init_callbacks) == 1
+        dropped.close()
         del dropped
         gc.collect()
         # A change of shape makes the server forget the table's statements, as a restart does.
         session.execute(f"ALTER TABLE {cassandra.name}.forgotten ADD extra int")
         kept("s").add_messages([HumanMessage("one"), HumanMessage("two")])
         assert texts(kept("s").messages) == ["one", "two"]
-        del kept
+        kept.close()
         gc.collect()
         assert session._request_init_callbacks == []
 
