@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
@@ -19,6 +19,8 @@ SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 _ENGINE_KEYS = {"source", "step", "parents", DELTA_COUNTERS, *EXCLUDED_METADATA_KEYS}
 _ENGINE_PREFIXES = ("__", "ls_", "lc_")
+_SCALARS = (str, int, float, UUID, type(None))
+_WITHHELD = object()
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
 
@@ -31,24 +33,38 @@ class MetadataRules:
         self._is_safe = functools.lru_cache(1024)(self._judge)
 
     def offered(self, config: RunnableConfig) -> dict[str, Any]:
-        """The entries of a config that may be stored."""
-        configurable = config["configurable"]
-        safe = {key: configurable[key] for key in configurable if self._is_safe(key)}
-        explicit = config.get("metadata") or {}
-        return safe | {key: explicit[key] for key in explicit if key not in EXCLUDED_METADATA_KEYS}
+        """The entries of a config, with a mark in place of each that must not be stored."""
+        configurable, explicit = config["configurable"], config.get("metadata") or {}
+        # Anything but a scalar could hold a secret under any name.
+        offered = {
+            key: value if self._is_safe(key) and isinstance(value, _SCALARS) else _WITHHELD
+            for key, value in configurable.items()
+            if key not in _ENGINE_KEYS and not key.startswith("__")
+        }
+        # LangGraph's server and older LangChain copy `configurable` into the metadata.
+        return offered | {
+            key: value
+            for key, value in explicit.items()
+            if key not in EXCLUDED_METADATA_KEYS
+            and not (offered.get(key) is _WITHHELD and _is_copy(value, configurable[key]))
+        }
 
     def _judge(self, key: str) -> bool:
-        if key in EXCLUDED_METADATA_KEYS or key.startswith("__"):
-            return False
         words = [word.lower() for word in _WORD.findall(key)]
         return all("".join(words[start:]) not in self._secrets for start in range(len(words)))
+
+
+def _is_copy(value: object, original: object) -> bool:
+    # Comparing other objects, such as arrays, can raise.
+    return value == original if isinstance(original, _SCALARS) else type(value) is type(original)
 
 
 def gather(
     offered: dict[str, Any], given: CheckpointMetadata
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's metadata, and the part of it that the caller passed."""
-    metadata = cast("dict[str, Any]", get_checkpoint_metadata({"metadata": offered}, given))
+    merged = get_checkpoint_metadata({"metadata": offered}, given)
+    metadata = {key: value for key, value in merged.items() if offered.get(key) is not _WITHHELD}
     if not offered and _ENGINE_KEYS.issuperset(metadata):
         return metadata, {}
     # LangGraph leaves a UUID out of a checkpoint's metadata, but it is a usual user id.

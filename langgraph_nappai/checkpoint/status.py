@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, get_args
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 
 from langgraph_nappai.checkpoint.codec import Codec
-from langgraph_nappai.checkpoint.records import Entry, Record, Status, Writes
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Status, Writes
 from langgraph_nappai.checkpoint.storage import ThreadLog
 from langgraph_nappai.clock import date_of, ticks_at
-from langgraph_nappai.steps import Steps
+from langgraph_nappai.steps import Steps, together
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 INPUT = "__start__"
 _NULL_TASK = "00000000-0000-0000-0000-000000000000"
+_HANDLED = "__error_source_node__"  # written with an error that goes to an error handler
+_NODE_PATH = "~__pregel_pull, "
+# LangGraph records these as errors, but they stop a task from outside.
+_CANCELLED = re.compile(r"(CancelledError|GeneratorExit|KeyboardInterrupt|SystemExit)\(")
+_TIMED_OUT = re.compile(r"NodeTimeoutError\(")
+_INVALID = re.compile(r"\d+ validation errors? for ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +80,7 @@ def _is_complete(join: str, arrived: Any) -> bool:
 
 
 def trouble_in(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
+    """Whether a task stopped short. Only `describe` can tell what that means for the thread."""
     trouble: Status | None = None
     if task_id != _NULL_TASK:
         for channel, _ in writes:
@@ -83,16 +91,12 @@ def trouble_in(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None
     return trouble
 
 
-def _troubled(entry: Entry) -> list[Writes]:
-    """The tasks whose last word was an interrupt or an error."""
-    last = {writes.task_id: writes for writes in entry.writes}
-    return [writes for writes in last.values() if writes.trouble]
-
-
 def status_of(record: Record, entry: Entry) -> Status:
-    if entry.writes and (troubles := {writes.trouble for writes in _troubled(entry)}):
+    """A guess that reads nothing. It is exact only about whether the thread has finished."""
+    last = {writes.task_id: writes.trouble for writes in entry.writes}
+    if troubles := set(filter(None, last.values())):
         return "error" if "error" in troubles else "interrupted"
-    return "pending" if record.scheduled else "finished"
+    return "pending" if record.scheduled or entry.children else "finished"
 
 
 def describe(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
@@ -100,25 +104,168 @@ def describe(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
     entry = copy(entry)  # as it is now, whatever arrives while this waits
     record = entry.record
     assert record is not None
-    troubled = sorted(_troubled(entry), key=lambda writes: (writes.task_path, writes.task_id))
+    status: Status = "finished"
+    progress = _Progress(_last_stamp([entry]))
+    if status_of(record, entry) != "finished":
+        progress = yield from _progress(codec, log, ROOT, entry)
+        status = "error" if progress.errors else "interrupted" if progress.waiting else "pending"
     gathered = [record.thread_metadata] if record.thread_metadata else []
-    yield from log.fill(gathered + [writes.payload for writes in troubled])
-    interrupts, errors = {}, []
-    for writes in troubled:
-        for channel, data in codec.unpack_writes(writes.payload):
-            if channel == ERROR:
-                errors.append(codec.load(data))
-            elif channel == INTERRUPT:
-                raised = codec.load(data)
-                # A task of the functional API and its entrypoint both report one interrupt.
-                for one in raised if isinstance(raised, list | tuple) else [raised]:
-                    interrupts[getattr(one, "id", id(one))] = one
-    stamp = max([record.stamp, *(writes.stamp for writes in entry.writes)])
+    yield from log.fill(gathered)
     return ThreadInfo(
         log.thread_id,
-        status_of(record, entry),
-        list(interrupts.values()),
-        errors,
-        date_of(ticks_at(stamp)),
+        status,
+        list(progress.waiting.values()),
+        progress.errors,
+        date_of(ticks_at(progress.stamp)),
         codec.unpack(gathered[0]) if gathered else {},
     )
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Where a graph stands, with the subgraphs that it is running."""
+
+    stamp: int  # of the last write at any depth
+    waiting: dict[object, Any] = field(default_factory=dict)  # interrupts, by id
+    raised: set[object] = field(default_factory=set)  # their ids, and those of answered ones
+    errors: list[Any] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Task:
+    """What all the attempts at one task add up to."""
+
+    id: str
+    path: str
+    over: bool = False  # it will not run again
+    waiting: dict[object, Any] = field(default_factory=dict)
+    raised: set[object] = field(default_factory=set)
+    answers: int = 0  # how many it had been given when it last asked
+    asked_at: int = 0
+    error: Any = None
+    failed_at: int = 0  # zero unless the last attempt failed
+
+    @property
+    def depth(self) -> int:
+        """Above zero for a call of the functional API, whose path holds its caller's."""
+        return max(self.path.count("~") - 1, 0)
+
+    def take(self, codec: Codec, writes: Writes) -> None:
+        """Add the outcome of the next attempt."""
+        said = dict(codec.unpack_writes(writes.payload)) if writes.trouble else {}
+        answers = len(codec.load(said[RESUME])) if RESUME in said else 0
+        self.over, self.failed_at = not said or _HANDLED in said, 0
+        if self.over or answers > self.answers:
+            self.waiting = {}
+        if INTERRUPT in said:
+            raised = codec.load(said[INTERRUPT])
+            asked = raised if isinstance(raised, list | tuple) else [raised]
+            self.waiting = {getattr(one, "id", id(one)): one for one in asked}
+            self.raised.update(self.waiting)
+            self.answers, self.asked_at = answers, writes.stamp
+        if ERROR in said and not self.over:
+            self.error = codec.load(said[ERROR])
+            if not self.error_is(_CANCELLED):
+                self.failed_at = writes.stamp
+
+    def error_is(self, kind: re.Pattern[str]) -> bool:
+        """The default serializer stores an exception as its repr."""
+        return bool(kind.match(self.error if isinstance(self.error, str) else repr(self.error)))
+
+    def refused_answer(self) -> bool:
+        """An answer that does not fit the `response_schema` leaves its question open."""
+        schemas = (getattr(one, "response_schema", None) for one in self.waiting.values())
+        return any(schemas) and self.error_is(_INVALID)
+
+
+def _last_stamp(entries: Iterable[Entry]) -> int:
+    return max((one.stamp for e in entries for one in (e.record, *e.writes) if one), default=0)
+
+
+def _tasks(codec: Codec, log: ThreadLog, batches: Sequence[Writes]) -> Steps[list[_Task]]:
+    yield from log.fill([writes.payload for writes in batches if writes.trouble])
+    tasks: dict[str, _Task] = {}
+    for writes in batches:
+        task = tasks.setdefault(writes.task_id, _Task(writes.task_id, writes.task_path))
+        task.take(codec, writes)
+    return sorted(tasks.values(), key=lambda task: (task.path, task.id))
+
+
+def _progress(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[_Progress]:
+    """A task writes nothing while it runs, so a later write in its subgraph overrules it."""
+    tasks = yield from _tasks(codec, log, entry.writes)
+    callers = {
+        child: caller
+        for child, caller in _callers(log, ns, entry, tasks).items()
+        if not (caller and caller.over)
+    }
+    found = yield from together(_subgraph(codec, log, child, entry) for child in callers)
+    calls = list(zip(callers.values(), found, strict=True))
+    progress = _Progress(max([_last_stamp([entry]), *(call.stamp for call in found)]))
+    unclaimed = [call for caller, call in calls if caller is None]
+    for task in tasks:
+        own = [call for caller, call in calls if caller is task]
+        moved_at = max((call.stamp for call in own), default=0)
+        if moved_at > task.asked_at:
+            task.waiting = {
+                key: one
+                for call in own
+                for key, one in call.waiting.items()
+                if call.stamp > task.asked_at or key in task.waiting  # else a retry left it behind
+            }
+        # A subgraph that ran out of time may still write as it winds down.
+        if moved_at > task.failed_at and not task.error_is(_TIMED_OUT):
+            task.failed_at = 0
+        # An error further in counts once it gets here, as a caller may catch it or retry.
+        if task.failed_at and not task.depth and not task.refused_answer():
+            progress.errors.append(task.error)
+        # Callers repeat an interrupt. The innermost to raise it knows whether it is answered.
+        inner = [other for other in tasks if other.depth > task.depth] if task.waiting else []
+        repeated = set().union(*(o.raised for o in inner), *(call.raised for call in unclaimed))
+        progress.waiting |= {key: one for key, one in task.waiting.items() if key not in repeated}
+        progress.raised |= task.raised
+    answered = set().union(*(task.raised for task in tasks if task.over))
+    for call in unclaimed:
+        progress.waiting |= {key: one for key, one in call.waiting.items() if key not in answered}
+        progress.raised |= call.raised
+    return progress
+
+
+def _callers(log: ThreadLog, ns: str, entry: Entry, tasks: list[_Task]) -> dict[str, _Task | None]:
+    """The subgraphs that a checkpoint may be running, each with its task if that is known."""
+    by_id, by_path = {task.id: task for task in tasks}, {task.path: task for task in tasks}
+    callers = {
+        child: by_id.get(child.rpartition(":")[2].partition("|")[0])
+        for child in sorted(entry.children)
+    }
+    # The namespace of a subgraph that keeps its state between calls names nodes, not tasks.
+    here = _node_names(ns)
+    below = [name for name in log.namespaces if name.startswith(here) and ":" not in name]
+    nearer = tuple(map(_node_names, [*callers, *below])) if below else ()
+    for name in below:
+        if not name.startswith(nearer):
+            callers[name] = by_path.get(_NODE_PATH + name.removeprefix(here).partition("|")[0])
+    return callers
+
+
+def _node_names(ns: str) -> str:
+    return "".join(f"{part.partition(':')[0]}|" for part in ns.split("|") if part)
+
+
+def _subgraph(codec: Codec, log: ThreadLog, ns: str, caller: Entry) -> Steps[_Progress]:
+    if ":" in ns:
+        entries = yield from log.scan(ns, limit=1, fresh=True)
+        if entries and not entries[0].visible:  # writes can arrive before their checkpoint
+            entries = yield from log.scan(ns, fresh=True)
+    else:
+        # Ids grow with time, so this leaves out the subgraph's earlier calls.
+        entries = yield from log.scan(ns, bottom=caller.id, fresh=True)
+    entries = [copy(entry) for entry in entries]
+    head = next((entry for entry in entries if entry.visible), None)
+    if head is None:
+        return _Progress(0)
+    progress = yield from _progress(codec, log, ns, head)
+    earlier = [writes for e in entries if e.id < head.id for writes in e.writes if writes.trouble]
+    for task in (yield from _tasks(codec, log, earlier)):
+        progress.raised |= task.raised
+    return progress

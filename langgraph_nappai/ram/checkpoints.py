@@ -89,13 +89,14 @@ class RamLog(ThreadLog):
             if ns == ROOT:
                 if self.head is None or record.id >= self.head.id:
                     self.head = record
-                    self._storage.relist(self, status_of(record, entry))
             elif record.anchor is not None:
                 caller = self._shelf(record.anchor[0]).entry(record.anchor[1])
                 if ns not in caller.children:
                     caller.children += (ns,)
             elif ns not in self.namespaces:
                 self.namespaces += (ns,)
+            if ns != ROOT or self.head is record:
+                self._relist()
         return DONE
 
     def add_writes(self, ns: str, id: str, writes: Writes, in_run: bool) -> Steps[None]:
@@ -103,9 +104,8 @@ class RamLog(ThreadLog):
             self._storage.admit(self)
             entry = self._shelf(ns).entry(id)
             entry.writes += (writes,)
-            if (head := self.head) and entry.record is head:
-                unchanged = self.status == "pending" and not writes.trouble
-                self._storage.relist(self, "pending" if unchanged else status_of(head, entry))
+            if ns != ROOT or entry.record is self.head:
+                self._relist(unchanged=self.status == "pending" and not writes.trouble)
         return DONE
 
     def hide(self, ns: str, entries: list[Entry], heirs: list[str]) -> Steps[None]:
@@ -141,6 +141,11 @@ class RamLog(ThreadLog):
     def run_ids(self) -> set[str]:
         records = (e.record for shelf in self.shelves.values() for e in shelf.entries.values())
         return {record.run_id for record in records if record and record.run_id is not None}
+
+    def _relist(self, unchanged: bool = False) -> None:
+        if head := self.head:
+            entry = self.shelves[ROOT].entries[head.id]
+            self._storage.relist(self, self.status if unchanged else status_of(head, entry))
 
     def _shelf(self, ns: str) -> Shelf:
         return self.shelves.get(ns) or self.shelves.setdefault(ns, Shelf())
@@ -192,7 +197,10 @@ class RamStorage(Storage):
     def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
         with self.guard:
             self._expire()
-            lists = [reversed(self._by_status[s].values()) for s in STATUSES if status in (None, s)]
+            kinds = [kind for kind in STATUSES if status in (None, kind)]
+            if status not in (None, "finished"):  # only `describe` can tell these apart
+                kinds, limit = [kind for kind in STATUSES if kind != "finished"], None
+            lists = [reversed(self._by_status[kind].values()) for kind in kinds]
             newest = heapq.merge(*lists, key=lambda log: -log.listed_at)
             found = [log.thread_id for log in islice(newest, limit)]
             if status is None and limit is None:  # those with no root checkpoint yet

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
@@ -61,6 +62,20 @@ def test_secrets_in_the_config_are_not_stored(saver, make_saver):
     own = make_saver(secret_names=["pin"])
     say(echo_graph(own), "hi", thread("own", card_pin=1, token="kept"))
     assert own.get_thread("own").metadata == {"token": "kept"}
+
+
+@pytest.mark.parametrize("also_in_config", [False, True])
+def test_secrets_that_a_server_copies_into_the_metadata_are_not_stored(saver, also_in_config):
+    copied = {"openai_api_key": "hunter2", "llm": {"key": "hunter2"}, "user_id": "u1"}
+    config = thread(checkpoint_ns="", **copied) | {"metadata": copied if also_in_config else {}}
+    saver.put(config, empty_checkpoint(), {"step": -1, "labels": ["a"], **copied}, {})
+    assert saver.get_tuple(thread()).metadata == {"step": -1, "labels": ["a"], "user_id": "u1"}
+    assert saver.get_thread("t").metadata == {"labels": ["a"], "user_id": "u1"}
+
+
+def test_only_the_scalars_of_a_runs_metadata_are_stored(saver):
+    say(echo_graph(saver), "hi", thread() | {"metadata": {"n": 1, "list": [1], "dict": {"a": 1}}})
+    assert saver.get_thread("t").metadata == {"n": 1}
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])

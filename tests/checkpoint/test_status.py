@@ -1,0 +1,337 @@
+"""A thread's status, interrupts and `==`, for each way in which a run stops, at any depth."""
+
+import asyncio
+import inspect
+import itertools
+import operator
+import random
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, RetryPolicy, Send, interrupt
+
+from tests.support.graphs import thread
+
+STATUSES = ["finished", "interrupted", "error", "pending"]
+DURABILITIES = ["sync", "async", "exit"]
+
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+class Killed(BaseException):
+    pass
+
+
+def chain(*nodes, **options):
+    """The nodes one after another. The options are the first one's."""
+    builder, last = StateGraph(Log), START
+    for index, node in enumerate(nodes):
+        builder.add_node(f"n{index}", node, **({} if index else options))
+        builder.add_edge(last, last := f"n{index}")
+    return builder
+
+
+def parallel(*nodes):
+    builder = StateGraph(Log)
+    for index, node in enumerate(nodes):
+        builder.add_node(f"p{index}", node).add_edge(START, f"p{index}")
+    return builder
+
+
+def nest(builder, *nestings):
+    for nesting in nestings:
+        inner = builder.compile(checkpointer=True if "kept" in nesting else None)
+        if nesting == "task":
+            builder = chain(through_a_task(inner))
+        elif "send" in nesting:
+            builder = StateGraph(Log).add_node("sent", inner)
+            builder.add_conditional_edges(START, lambda state: [Send("sent", state)])
+        else:
+            builder = chain(inner)
+    return builder
+
+
+def through_a_task(graph):
+    @task
+    async def call(state):
+        return await graph.ainvoke(state)
+
+    async def node(state):
+        return await call(state)
+
+    return node
+
+
+async def ask(_):
+    return {"log": [interrupt("?")]}
+
+
+async def work(_):
+    return {"log": ["done"]}
+
+
+async def fail(_):
+    raise ValueError("bad")
+
+
+class Worker:
+    """Runs a graph until it stops, or hangs up on it once a node stalls."""
+
+    def __init__(self, saver, durability="sync"):
+        self.saver, self.durability = saver, durability
+        self.stalled = asyncio.Event()
+
+    async def stall(self, _):
+        self.stalled.set()
+        await asyncio.Event().wait()
+
+    async def run(self, graph, given, name="t"):
+        async def listen():
+            options = {"stream_mode": "messages", "durability": self.durability}
+            with suppress(Exception, Killed):
+                async for _ in graph.astream(given, thread(name), **options):
+                    pass
+
+        others = asyncio.all_tasks()
+        self.stalled.clear()
+        tasks = [asyncio.create_task(listen()), asyncio.create_task(self.stalled.wait())]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for one in tasks:
+            one.cancel()
+        while left := asyncio.all_tasks() - others:
+            _, idle = await asyncio.wait(left, timeout=2)
+            for one in idle:
+                one.cancel()
+        found = self.saver.get_thread(name)
+        for status in STATUSES:
+            listed = [one.thread_id for one in self.saver.list_threads(status=status)]
+            assert (name in listed) == (found is not None and status == found.status)
+        return found
+
+
+def answer(waiting):
+    return Command(resume={waiting.interrupts[0].id: "yes"})
+
+
+@pytest.mark.parametrize(
+    "nestings",
+    [
+        *zip(["node", "kept", "send", "kept send"]),
+        ("kept", "node"),
+        ("node", "kept"),
+        pytest.param(("task",), marks=pytest.mark.xfail(reason="not anchored", strict=True)),
+    ],
+    ids=str,
+)
+async def test_an_approval_that_was_acted_on_is_not_asked_for_again(saver, nestings):
+    async def die(_):
+        raise Killed
+
+    worker, graph = Worker(saver), nest(chain(ask, work, die), *nestings).compile(saver)
+    waiting = await worker.run(graph, {"log": []})
+    assert (waiting.status, saver.get_thread("t")) == ("interrupted", waiting)
+    kill_after(saver, lambda config, writes: "Killed" in repr(writes))
+    now = await worker.run(graph, answer(waiting))
+    assert (now.status, now.interrupts) == ("pending", [])
+    assert now.updated_at > waiting.updated_at
+
+
+def kill_after(saver, is_fatal):
+    """Lose the first write that `is_fatal` picks and all later ones, as a dead worker would."""
+    dead = False
+
+    def dying(store):
+        async def call(config, what, *rest):
+            nonlocal dead
+            if dead := dead or is_fatal(config, what):
+                raise ConnectionError
+            return await store(config, what, *rest)
+
+        return call
+
+    put, put_writes = dying(saver.aput), dying(saver.aput_writes)
+    saver.aput = put
+    saver.aput_writes = lambda config, writes, id, task_path="": put_writes(
+        config, writes, id, task_path
+    )
+
+
+@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize("nestings", [(), ("node",)], ids=str)
+async def test_hanging_up_leaves_pending(saver, nestings, durability):
+    worker = Worker(saver, durability)
+    graph = nest(chain(ask, worker.stall), *nestings).compile(saver)
+    now = await worker.run(graph, answer(await worker.run(graph, {"log": []})))
+    assert (now.status, now.interrupts, now.errors) == ("pending", [], [])
+
+
+async def test_a_cancelled_node_keeps_the_answer_it_had(saver):
+    async def node(_):
+        await worker.stall(interrupt("?"))
+
+    worker, graph = Worker(saver), chain(node).compile(saver)
+    now = await worker.run(graph, answer(await worker.run(graph, {"log": []})))
+    assert (now.status, now.interrupts) == ("pending", [])
+
+
+@pytest.mark.skipif(
+    "response_schema" not in inspect.signature(interrupt).parameters, reason="older LangGraph"
+)
+@pytest.mark.parametrize("nestings", [(), ("node",)], ids=str)
+async def test_an_answer_that_does_not_fit_leaves_the_question_in_the_inbox(saver, nestings):
+    @dataclass
+    class Age:
+        years: int
+
+    async def node(_):
+        interrupt("age?", response_schema=Age)
+
+    worker, graph = Worker(saver), nest(chain(node), *nestings).compile(saver)
+    waiting = await worker.run(graph, {"log": []})
+    now = await worker.run(graph, answer(waiting))
+    assert (now.status, now.interrupts) == ("interrupted", waiting.interrupts)
+
+
+async def test_hanging_up_leaves_an_unanswered_question_in_the_inbox(saver):
+    worker, steps = Worker(saver), [work]
+
+    async def node(state):
+        await (steps.pop() if steps else worker.stall)(state)
+        interrupt("?")
+
+    graph = chain(node).compile(saver)
+    waiting = await worker.run(graph, {"log": []})
+    now = await worker.run(graph, None)
+    assert (now.status, now.interrupts) == ("interrupted", waiting.interrupts)
+
+
+@pytest.mark.parametrize(("handler", "status"), [(ask, "interrupted"), (fail, "error")])
+async def test_a_handled_error_gives_way_to_its_handler(saver, handler, status):
+    graph = chain(fail, error_handler=handler).compile(saver)
+    now = await Worker(saver).run(graph, {"log": []})
+    assert (now.status, len(now.errors)) == (status, status == "error")
+
+
+async def test_an_error_that_an_entrypoint_catches_is_none(saver):
+    @entrypoint(checkpointer=saver)
+    async def flow(_):
+        with suppress(ValueError):
+            await task(fail)(None)
+        await task(ask)(None)
+        await worker.stall(None)
+
+    worker = Worker(saver)
+    waiting = await worker.run(flow, 1)
+    assert (waiting.status, len(waiting.interrupts), waiting.errors) == ("interrupted", 1, [])
+    assert (await worker.run(flow, answer(waiting))).status == "pending"
+
+
+@pytest.mark.parametrize("durability", DURABILITIES)
+async def test_a_subgraph_that_runs_out_of_time_is_an_error(saver, durability):
+    async def linger(_):
+        await asyncio.Event().wait()
+
+    graph = chain(parallel(work, linger).compile(), timeout=0.05).compile(saver)
+    assert (await Worker(saver, durability).run(graph, {"log": []})).status == "error"
+
+
+async def test_a_retry_that_got_further_in_a_subgraph_is_no_error(saver):
+    worker, steps = Worker(saver), [work, fail]
+
+    async def flaky(state):
+        return await steps.pop()(state)
+
+    graph = nest(chain(flaky, worker.stall), "node").compile(saver)
+    assert (await worker.run(graph, {"log": []})).errors == ["ValueError('bad')"]
+    kill_after(saver, lambda config, writes: "Cancelled" in repr(writes))
+    assert (await worker.run(graph, None)).status == "pending"
+
+
+def random_graph(rng, worker, depth, top=True):
+    def once(first):
+        steps = [first]
+
+        async def node(state):
+            return await (steps.pop() if steps else work)(state)
+
+        return node
+
+    async def ask_twice(_):
+        interrupt("one")
+        interrupt("two")
+
+    async def leave(_):
+        interrupt("leave?")
+        return Command(graph=Command.PARENT, update={"log": ["left"]})
+
+    def node():
+        if depth and rng.random() < 0.6:
+            inner = random_graph(rng, worker, depth - 1, top=False)
+            return inner.compile(checkpointer=rng.choice([None, None, True]))
+        return rng.choice([ask, ask, ask_twice, work, once(fail), once(worker.stall)])
+
+    retry = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
+    return rng.choice(
+        [
+            lambda: parallel(node(), node()),
+            lambda: chain(node(), work if top else leave),
+            lambda: chain(once(fail), node(), node(), retry_policy=retry),
+            lambda: nest(chain(node(), node()), "send"),
+        ]
+    )()
+
+
+def questions(graph, config):
+    """LangGraph's state, and the ids of the interrupts of its innermost unfinished tasks."""
+    state = graph.get_state(config, subgraphs=True)
+
+    def walk(state):
+        for one in state.tasks:
+            if one.name in state.next and one.result is None:
+                yield from walk(one.state) if one.state and one.state.metadata else one.interrupts
+
+    return state, {one.id for one in walk(state)}
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.trial)], ids=["few", "many"]
+)
+async def test_the_status_agrees_with_langgraphs_own_state(saver, seeds):
+    for seed in seeds:
+        rng, name = random.Random(seed), f"t{seed}"
+        worker = Worker(saver, DURABILITIES[seed % 3])
+        graph = random_graph(rng, worker, depth=2).compile(saver)
+        given, answered, history = {"log": []}, set(), None
+        for _ in range(8):
+            if killed := given != {"log": []} and rng.random() < 0.4:
+                calls, fatal = itertools.count(), rng.randrange(6)
+                kill_after(saver, lambda *_, calls=calls, fatal=fatal: next(calls) == fatal)
+            now = await worker.run(graph, given, name)
+            if killed:
+                del saver.aput, saver.aput_writes
+            if now is None:
+                break
+            state, held = questions(graph, thread(name))
+            shown = {one.id for one in now.interrupts}
+            # LangGraph goes on showing a question whose task has had its answer but not ended.
+            assert held - answered <= shown, seed
+            assert (now.status == "finished") == (not state.tasks), seed
+            assert set(now.errors) <= {one.error for one in state.tasks}, seed
+            assert all(error == "ValueError('bad')" for error in now.errors), seed
+            assert (now.status == "interrupted") == bool(shown and not now.errors), seed
+            # A death can lose the checkpoint through which LangGraph finds a subgraph.
+            if worker.durability == "sync" or not killed:
+                assert shown <= held, seed
+            if history and history[0] == now:
+                assert history[1] == shown, seed
+            if now.status == "finished":
+                break
+            history, given = (now, shown), answer(now) if shown else None
+            answered |= set(given.resume) if given else set()
+        saver.delete_thread(name)
