@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from langgraph_nappai import inputs
 from langgraph_nappai.cassandra import layout, states
-from langgraph_nappai.cassandra.database import Database
+from langgraph_nappai.cassandra.database import Database, about_tombstones
 from langgraph_nappai.cassandra.index import Index
 from langgraph_nappai.cassandra.locks import Lease
 from langgraph_nappai.cassandra.thread_cache import ThreadCache
+from langgraph_nappai.cassandra.thread_list import ThreadList
 from langgraph_nappai.cassandra.thread_log import CassandraLog
 from langgraph_nappai.checkpoint import ids
 from langgraph_nappai.checkpoint.codec import Codec
@@ -24,6 +26,7 @@ from langgraph_nappai.checkpoint.storage import (
     retrying,
 )
 from langgraph_nappai.clock import ticks_at
+from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, together
 
 _INDEXED: tuple[Status, ...] = ("interrupted", "error")
@@ -36,6 +39,7 @@ class CassandraStorage(Storage):
         self._ttl = ttl
         self._always_pruned = always_pruned
         self._index = Index(database, layout.life_of(ttl))
+        self._threads = ThreadList(database, expiring=bool(ttl))
         self._cache = ThreadCache()
 
     def open(self, thread_id: str) -> Steps[ThreadLog]:
@@ -73,15 +77,19 @@ class CassandraStorage(Storage):
     def thread_ids(self, status: Status | None, limit: int | None) -> Steps[list[str]]:
         if status in _INDEXED:
             # A subgraph's progress can turn one of these into the other without a new entry.
-            found = yield from together(self._index.threads_with(one) for one in _INDEXED)
-            return list(dict.fromkeys(name for names in found for name in names))
-        rows = yield from self._database.query(layout.ALL_THREADS, page_size=500)
-        rows.sort(key=lambda row: -row[1])
-        return [owner[1:] for owner, summary in rows if status != "pending" or summary % 2]
+            try:
+                found = yield from together(self._index.threads_with(one) for one in _INDEXED)
+                return list(dict.fromkeys(name for names in found for name in names))
+            except StorageError as error:
+                if not about_tombstones(error):  # if it is, the caller checks every thread
+                    raise
+        rows = yield from self._threads.rows()
+        return [thread_id for thread_id, summary in rows if status != "pending" or summary % 2]
 
     def unlist(self, status: Status, thread_ids: Collection[str]) -> Steps[None]:
         if status in _INDEXED:
-            yield from self._index.unlist(status, thread_ids)
+            with suppress(StorageError):  # the listing is right without it
+                yield from self._index.unlist(status, thread_ids)
 
     def threads_of_run(self, run_id: str) -> Steps[Collection[str]]:
         return self._index.threads_of_run(run_id)

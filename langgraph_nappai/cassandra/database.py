@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import cassio.config
 from cassandra import (
     AuthenticationFailed,
+    ConsistencyLevel,
     CoordinationFailure,
     InvalidRequest,
     OperationTimedOut,
@@ -55,6 +56,11 @@ def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
     if whole * lifetimes > _LONGEST_TTL:
         raise ValueError(f"ttl must be {10 // lifetimes} years at most")
     return whole
+
+
+def about_tombstones(complaint: str | BaseException) -> bool:
+    """Whether a server's warning or error says that a read met too many tombstones."""
+    return any(words in str(complaint) for words in ("tombstone cells", "TOO_MANY_TOMBSTONES"))
 
 
 def size_of(call: Call) -> int:
@@ -127,18 +133,33 @@ class Database:
         link = yield from outcome(self._linking())
         return link.ticks_at_zero + time.monotonic_ns() // 100
 
-    def query(self, template: str, *values: Any, page_size: int = 2000) -> Steps[Rows]:
-        """Every row of a result."""
-        rows, cursor = yield from self.page(template, values, page_size, None)
+    def query_all_replicas(self, template: str, *values: Any) -> Steps[Rows]:
+        """`query`, which also finds and repairs rows that only one replica has."""
+        rows, _, _ = yield from self._execute([(template, values)], None, None, everyone=True)
+        return rows
+
+    def query(
+        self, template: str, *values: Any, page_size: int = 2000, warnings: list[str] | None = None
+    ) -> Steps[Rows]:
+        """Every row of a result. The server's warnings are added to `warnings`."""
+        rows, cursor = yield from self.page(template, values, page_size, None, warnings)
         while cursor is not None:
-            more, cursor = yield from self.page(template, values, page_size, cursor)
+            more, cursor = yield from self.page(template, values, page_size, cursor, warnings)
             rows += more
         return rows
 
     def page(
-        self, template: str, values: Sequence[Any], size: int, cursor: bytes | None
-    ) -> Steps[driver.Page]:
-        return self._execute([(template, tuple(values))], size, cursor)
+        self,
+        template: str,
+        values: Sequence[Any],
+        size: int,
+        cursor: bytes | None,
+        warnings: list[str] | None = None,
+    ) -> Steps[tuple[Rows, bytes | None]]:
+        rows, cursor, warned = yield from self._execute([(template, tuple(values))], size, cursor)
+        if warnings is not None:
+            warnings += warned
+        return rows, cursor
 
     def write(self, calls: Sequence[Call]) -> Steps[None]:
         """Apply writes that share one partition key, all or none."""
@@ -162,7 +183,11 @@ class Database:
             yield from outcome(in_thread(lambda: release(linking)))
 
     def _execute(
-        self, calls: Sequence[Call], page_size: int | None, cursor: bytes | None
+        self,
+        calls: Sequence[Call],
+        page_size: int | None,
+        cursor: bytes | None,
+        everyone: bool = False,
     ) -> Steps[driver.Page]:
         link = yield from outcome(self._linking())
         pause = 0.005
@@ -170,6 +195,8 @@ class Database:
             capped = self._caps_ttl
             statement = self._statement(link, calls, capped)
             statement.fetch_size = page_size
+            if everyone:
+                statement.consistency_level = ConsistencyLevel.ALL
             route = {} if statement.is_idempotent else self._conditional_route(link)
             reply: Future[driver.Page] = promise()
             link.awaited.add(reply)  # before the check, so that `close` cannot miss it
@@ -320,6 +347,8 @@ def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
 def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
     if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
         return pause <= 4
+    if about_tombstones(error):
+        return False
     # Another worker may have just made a table, which some nodes do not know yet.
     return time.monotonic() < link.opened + _SCHEMA_SPREADS and (
         isinstance(error, (CoordinationFailure, ServerError))

@@ -13,7 +13,7 @@ from cassandra.cluster import NoHostAvailable, Session
 from cassandra.query import tuple_factory
 
 Rows: TypeAlias = list[tuple[Any, ...]]
-Page: TypeAlias = tuple[Rows, bytes | None]  # the rows, and the cursor if more follow
+Page: TypeAlias = tuple[Rows, bytes | None, list[str]]  # rows, a cursor if more follow, warnings
 
 _REPLY = "nappai_reply"  # the attribute in which a statement carries its future to the listener
 _shared: weakref.WeakValueDictionary[Session, SharedSession] = weakref.WeakValueDictionary()
@@ -84,8 +84,9 @@ def _watch(request: Any) -> None:
     def on_rows(rows: Rows | None) -> None:
         request.clear_callbacks()  # they refer to the request, which would keep its rows alive
         cursor = request.result().paging_state if request.has_more_pages else None
+        warnings = request._warnings or []  # the public property raises inside a callback
         with contextlib.suppress(InvalidStateError):
-            reply.set_result((rows or [], cursor))
+            reply.set_result((rows or [], cursor, warnings))
 
     request.row_factory = tuple_factory
     request.add_errback(lambda error: fail(reply, error))

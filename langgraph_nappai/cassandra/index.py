@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-from langgraph_nappai.cassandra.database import Database
+from langgraph_nappai.cassandra.database import Database, about_tombstones
 from langgraph_nappai.cassandra.layout import statement
 from langgraph_nappai.checkpoint.records import Entry, Record, Status
 from langgraph_nappai.clock import now
@@ -91,11 +91,12 @@ class Index:
         )
 
     def _listed(self, status: Status) -> Steps[dict[Listing, int]]:
+        settled = now() - _SETTLED
         directory = yield from self._directory(status)
         buckets = yield from together(
-            self._read(_READ, f"{status}:{one.member}") for one in directory
+            self._bucket(f"{status}:{one.member}", written < settled)
+            for one, written in directory.items()
         )
-        settled = now() - _SETTLED
         emptied = {
             one.member
             for (one, written), listings in zip(directory.items(), buckets, strict=True)
@@ -120,8 +121,19 @@ class Index:
         )
         return {listing: written for one in slices for listing, written in one.items()}
 
-    def _read(self, cql: str, *values: str) -> Steps[dict[Listing, int]]:
-        rows = yield from self._database.query(cql, *values, page_size=_PAGE)
+    def _bucket(self, name: str, is_settled: bool) -> Steps[dict[Listing, int]]:
+        """One thread that still waits keeps a bucket, and the tombstones of all the others."""
+        warnings: list[str] = []
+        listings = yield from self._read(_READ, name, warnings=warnings)
+        if listings and is_settled and any(map(about_tombstones, warnings)):
+            members = dict.fromkeys(listing.member for listing in listings)
+            yield from self._drop_gaps(name, pairwise(["", *members, _LAST]), now() - _SETTLED)
+        return listings
+
+    def _read(
+        self, cql: str, *values: str, warnings: list[str] | None = None
+    ) -> Steps[dict[Listing, int]]:
+        rows = yield from self._database.query(cql, *values, page_size=_PAGE, warnings=warnings)
         return {Listing(*row[:3]): row[3] for row in rows}
 
     def _drop_gaps(self, name: str, gaps: Iterable[tuple[str, str]], at: int) -> Steps[None]:

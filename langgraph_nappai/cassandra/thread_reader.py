@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from langgraph_nappai.cassandra import layout
@@ -14,6 +15,7 @@ from langgraph_nappai.cassandra.window import Window
 from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.records import ROOT, Entry, Fence
 from langgraph_nappai.checkpoint.storage import OutdatedError, ThreadLog
+from langgraph_nappai.errors import StorageError
 from langgraph_nappai.steps import Steps, together
 
 _KEYS_PER_PROBE = 100
@@ -115,7 +117,11 @@ class ThreadReader(ThreadLog):
         return (yield from self._fetch(ns, min(top or ANY_ID, ANY_ID), bottom, limit))[:limit]
 
     def fill(self, values: Iterable[Value]) -> Steps[None]:
+        values = list(values)
         whole = yield from self._pieces.fill(values, self._read_pieces)
+        if not whole:  # a read may have repaired the record of a failed put, but not its pieces
+            with suppress(StorageError):
+                whole = yield from self._pieces.fill(values, self._read_pieces_everywhere)
         self.grew()
         if not whole:
             self.forget()
@@ -133,6 +139,10 @@ class ThreadReader(ThreadLog):
             piece_id(low),
             page_size=5000,
         )
+
+    def _read_pieces_everywhere(self, chain_id: str, low: int, high: int) -> Steps[Rows]:
+        where = (self.facts.owner, f"p{chain_id}", piece_id(high), piece_id(low))
+        return self._database.query_all_replicas(layout.READ_PIECES, *where)
 
     def _fetch(
         self, ns: str, top: str, bottom: str, limit: int | None, visible_only: bool = False

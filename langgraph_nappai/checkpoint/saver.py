@@ -151,6 +151,8 @@ class Saver(BaseCheckpointSaver[Any]):
         def attempt() -> Steps[None]:
             if writes:
                 log = yield from self._storage.open(thread_id)
+                if self._mirror and ns == ROOT:
+                    self._mirror.expect_put(self._codec, log, put)
                 yield from writing.store_writes(self._codec, log, put)
 
         try:

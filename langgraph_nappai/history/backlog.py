@@ -23,6 +23,7 @@ class Overdue:
     messages: list[Any] = field(default_factory=list)
     deleted_up_to: str | None = None  # the thread's latest delete when those were taken
     failures: int = 0
+    writes_after: str = ""  # a checkpoint whose tasks wrote messages that no later one has yet
     skip_until: float = 0.0  # until then, a run does not wait for this transcript
 
 

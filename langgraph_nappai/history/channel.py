@@ -15,7 +15,7 @@ from langgraph_nappai.checkpoint.codec import Codec
 from langgraph_nappai.checkpoint.ids import next_version
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import delta_history, pending_writes
-from langgraph_nappai.checkpoint.records import ROOT, Record
+from langgraph_nappai.checkpoint.records import ROOT, Entry, Record
 from langgraph_nappai.checkpoint.status import is_trigger
 from langgraph_nappai.checkpoint.storage import ThreadLog
 from langgraph_nappai.checkpoint.writing import Put
@@ -100,6 +100,21 @@ def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Ste
         return [entry.value for entry in transcripts.entries_of(codec, value)]
     messages = _unwrapped(codec.unpack(value))
     return messages if isinstance(messages, list) else []
+
+
+def with_task_writes(
+    codec: Codec, log: ThreadLog, entry: Entry, key: str, messages: list[Any]
+) -> Steps[list[Any]]:
+    """`messages`, and those that the checkpoint's finished tasks add, as `get_state` shows them."""
+    yield from log.fill(batch.payload for batch in entry.writes)
+    result = list(messages)
+    for *_, write in pending_writes(codec, entry.writes, [key]):
+        new = [] if _replaces(write) else _listed(write)
+        if new[: len(messages)] == messages:  # a key without a reducer is written whole
+            new = new[len(messages) :]
+        known = set(filter(None, map(_id_of, result)))
+        result += [item for item in new if _id_of(item) not in known]
+    return result
 
 
 def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from langgraph_nappai.history import parts, rows
 logger = logging.getLogger("langgraph_nappai")
 
 CLOSURE_PREFIX = "unanswered-"
+NO_ID = "text-"  # begins the key of a message that has no id
 _UNSTORED = "[this message could not be stored]"
 _ROOM_FOR_ID = 200  # bytes
 LOST = (
@@ -48,7 +49,7 @@ def describe(state: Iterable[Any], earlier: Container[str] = ()) -> list[Item]:
     items: dict[str, Item] = {}
     for given in state:
         message, body = _storable(given)
-        key = unique(message.id or f"text-{digest(body).hex()}", earlier, items)
+        key = unique(message.id or NO_ID + digest(body).hex(), earlier, items)
         if not message.id:
             body = rows.encode(message.model_copy(update={"id": key}), "a message")
         raw = given if not isinstance(given, BaseMessage) and _is_json(given) else None
@@ -56,6 +57,12 @@ def describe(state: Iterable[Any], earlier: Container[str] = ()) -> list[Item]:
         hidden = is_summary and len(body) < rows.LARGEST_ROW // 4  # it must fit in a mark
         items[key] = Item(key, body, digest(body), raw, hidden)
     return list(items.values())
+
+
+def key_without_id(item: Item) -> str:
+    row = json.loads(item.body)
+    row["data"]["id"] = None
+    return NO_ID + digest(json.dumps(row)).hex()
 
 
 def loadable(messages: list[Any], check: parts.Check) -> list[Any]:

@@ -18,7 +18,14 @@ from langchain_core.messages import BaseMessage
 from langgraph_nappai.clock import now, ticks_at
 from langgraph_nappai.errors import check_format
 from langgraph_nappai.history import rows
-from langgraph_nappai.history.items import CLOSURE_PREFIX, Item, digest, unique
+from langgraph_nappai.history.items import (
+    CLOSURE_PREFIX,
+    NO_ID,
+    Item,
+    digest,
+    key_without_id,
+    unique,
+)
 from langgraph_nappai.history.session import Transcript
 from langgraph_nappai.history.storage import Change, Row
 from langgraph_nappai.steps import Steps
@@ -135,6 +142,7 @@ class Ledger:
     def replace(self, items: list[Item], stamp: int) -> None:
         """Plan the writes for any change. Rows that the graph has never seen are left alone."""
         state = {item.key: item.digest for item in items}
+        self._follow_new_ids(items, state)
         self._plan(items, [key for key in self.state if key not in state], stamp)
         self.state, self.length = state, len(state)
 
@@ -143,6 +151,18 @@ class Ledger:
         if self._unsent is not None:
             yield from self.transcript.write(self._unsent)
             self._unsent = None
+
+    def _follow_new_ids(self, items: list[Item], state: dict[str, bytes]) -> None:
+        """A message that was stored without an id keeps its row when a reducer gives it one."""
+        leaving = [key for key in self.state if key.startswith(NO_ID) and key not in state]
+        for item in reversed(items) if leaving else ():
+            if item.key not in self._slots and item.key not in self.state:
+                name = key_without_id(item)
+                old = next((k for k in reversed(leaving) if k.partition("~")[0] == name), None)
+                if old in self._slots:
+                    leaving.remove(old)
+                    self._slots[item.key] = self._slots.pop(old)
+                    self.state[item.key] = self.state.pop(old)
 
     def _is_owed(self, key: str) -> bool:
         """A tool call is closed on reading, but that is written only when the graph goes on."""

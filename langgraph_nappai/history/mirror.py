@@ -20,13 +20,13 @@ from langgraph_nappai.checkpoint.reading import as_tuple
 from langgraph_nappai.checkpoint.records import ROOT, Entry
 from langgraph_nappai.checkpoint.status import status_of
 from langgraph_nappai.checkpoint.storage import OutdatedError, Storage, ThreadLog, retrying
-from langgraph_nappai.checkpoint.writing import Put, store_checkpoint
+from langgraph_nappai.checkpoint.writing import Put, PutWrites, store_checkpoint
 from langgraph_nappai.errors import NappaiError, StorageError
 from langgraph_nappai.history import channel
 from langgraph_nappai.history.backlog import LONGEST_PAUSE, Backlog, Overdue
 from langgraph_nappai.history.channel import Step
 from langgraph_nappai.history.foreign import ForeignTranscript, call
-from langgraph_nappai.history.items import Item, describe, repaired
+from langgraph_nappai.history.items import Item, describe, loadable, repaired
 from langgraph_nappai.history.ledger import Ledger
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
 from langgraph_nappai.history.session import Transcript
@@ -39,6 +39,7 @@ logger = logging.getLogger("langgraph_nappai")
 HistoryFactory = Callable[[str], BaseChatMessageHistory]
 _TURN_TIMEOUT = 30
 _FLUSHED_AT_ONCE = 64
+_WITH_WRITES = " +"  # ends a position that includes the messages of the checkpoint's tasks
 
 
 class Link:
@@ -80,7 +81,7 @@ class Mirror:
         What went to another memory does not count: here its absence would pass for a clear.
         """
         name, _, id = (log.mirrored or "").partition(" ")
-        return id if log.ledger and name == log.ledger.memory else None
+        return id.removesuffix(_WITH_WRITES) if log.ledger and name == log.ledger.memory else None
 
     def in_step(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
@@ -106,8 +107,15 @@ class Mirror:
                 logger.warning("history= found no %r in thread %r", self._key, thread_id)
             yield from self.catch_up(codec, log, Step(record, given, self._key in appended))
         finally:
-            if thread_id not in self._backlog.threads:
+            if self.in_step(log) or thread_id not in self._backlog.threads:
                 self._storage.pinned.discard(thread_id)
+
+    def expect_put(self, codec: Codec, log: ThreadLog, put: PutWrites) -> None:
+        """A run may be cancelled between a task's writes and the checkpoint that takes them in."""
+        is_latest = log.head is None or put.id >= log.head.id
+        if is_latest and any(name == self._key for name, _ in put.writes):
+            overdue = self._backlog.add(log.thread_id, codec)
+            overdue.writes_after = max(overdue.writes_after, put.id)
 
     def catch_up(self, codec: Codec, log: ThreadLog, step: Step | None = None) -> Steps[None]:
         """Bring the transcript in step, or leave the thread in the backlog."""
@@ -146,9 +154,10 @@ class Mirror:
 
     def flush(self) -> Steps[None]:
         def attempt(thread_id: str, overdue: Overdue) -> Steps[None]:
-            log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
+            log, entry = yield from self._storage.read(thread_id, ROOT, None, use=False)
             try:
                 yield from self._in_turn(thread_id, self._sync(overdue.codec, log, None))
+                yield from self._in_turn(thread_id, self._sync_writes(overdue, log, entry))
             except StorageError:
                 yield from self._put_off(overdue.codec, log)
                 raise
@@ -205,6 +214,30 @@ class Mirror:
             step = None
         if was_behind:
             yield from log.pin(False)
+        if not (overdue := self._backlog.threads.get(log.thread_id)):
+            return
+        if overdue.writes_after and overdue.writes_after >= (log.head.id if log.head else ""):
+            overdue.skip_until = 0
+            self._storage.pinned.discard(log.thread_id)
+        else:
+            self._settle(log.thread_id)
+
+    def _sync_writes(self, overdue: Overdue, log: ThreadLog, entry: Entry | None) -> Steps[None]:
+        """Add the messages that tasks wrote after the latest checkpoint, unless a person is due."""
+        codec, link = overdue.codec, log.ledger
+        if (
+            entry
+            and entry.record
+            and entry.id == overdue.writes_after == self.position(log)
+            and not any(writes.trouble == "interrupted" for writes in entry.writes)
+        ):
+            ledger, _ = yield from self._load(codec, log, link)
+            messages = yield from channel.stored(codec, log, entry.record, self._key)
+            messages = yield from channel.with_task_writes(codec, log, entry, self._key, messages)
+            ledger.replace(describe(messages), entry.record.stamp)
+            ledger.length = None
+            yield from ledger.send()
+            yield from log.note_mirrored(f"{link.memory} {entry.id}{_WITH_WRITES}")
         self._settle(log.thread_id)
 
     def _rescue(self, link: Link, messages: list[Any]) -> Steps[None]:
@@ -274,6 +307,9 @@ class Mirror:
         ledger = Ledger(link.transcript, self.position(log))
         base = (yield from log.recall(ROOT, ledger.noted)) if ledger.noted else None
         state = yield from channel.stored(codec, log, base and base.record, self._key)
+        with_writes = base and (log.mirrored or "").endswith(_WITH_WRITES)
+        if base and with_writes:
+            state = yield from channel.with_task_writes(codec, log, base, self._key, state)
         items = describe(state)
         known = {item.digest: message for item, message in zip(items, state, strict=True)}
         view = yield from ledger.load(known)
@@ -283,7 +319,9 @@ class Mirror:
             return (yield from self._load(codec, log, link))
         if old is None and isinstance(link.transcript, ForeignTranscript) and items:
             view = yield from _recall_changes(ledger, view, items, known)
+        view = loadable(view, codec.inner.dumps_typed)
         ledger.adopt(items)
+        ledger.length = None if with_writes else ledger.length
         ledger.put_off = None  # nothing is taken in yet
         link.ledger = ledger
         log.grew()

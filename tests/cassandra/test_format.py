@@ -130,25 +130,25 @@ def test_a_newer_format_is_refused_and_left_alone(worker, on_cassandra, cassandr
     worker().save(1, "k")
     where = "WHERE owner = %s AND section = %s AND id = %s AND part = %s"
     tables = f"{cassandra.name}.{prefix}"
-    execute(f"UPDATE {tables}_rows SET note = '2' {where}", ("tt", "c", layout.FACTS, "born"))
+    execute(f"UPDATE {tables}_rows SET note = '99' {where}", ("tt", "c", layout.FACTS, "born"))
     execute(
-        f"UPDATE {tables}_shared SET body = %s {where}", (ormsgpack.packb([2]), "tk", "s", "k", "")
+        f"UPDATE {tables}_shared SET body = %s {where}", (ormsgpack.packb([99]), "tk", "s", "k", "")
     )
     [mark] = cassandra.rows(f"{prefix}_chat_marks")
     update = (
         f"UPDATE {tables}_chat_marks SET body_blob = %s WHERE partition_id = 't' AND row_id = %s"
     )
-    execute(update, ('{"format": 2}', mark.row_id))
+    execute(update, ('{"format": 99}', mark.row_id))
     before = cassandra.rows(f"{prefix}_rows")
     for call in (
         lambda: say(graph, "two"),
         lambda: worker().delete_thread("t"),
         lambda: said(echo_graph(InMemoryCheckpointer(history=memory))),
     ):
-        with pytest.raises(StorageError, match=r"format 2.*upgrade"):
+        with pytest.raises(StorageError, match=r"format 99.*upgrade"):
             call()
-    assert "format 2" in worker().load("k").error
-    assert "format 2" in worker().save(2, "k").error
+    assert "format 99" in worker().load("k").error
+    assert "format 99" in worker().save(2, "k").error
     assert cassandra.rows(f"{prefix}_rows") == before
 
 

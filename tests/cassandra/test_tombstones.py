@@ -62,3 +62,45 @@ def test_buckets_that_have_expired_cause_no_warning(worker, fill):
     say(echo_graph(saver), "ask")
     time.sleep(1)
     assert listed(saver, "interrupted") == (["t"], [])
+
+
+def test_a_settled_bucket_that_one_thread_keeps_open_stops_causing_warnings(
+    worker, fill, cassandra, prefix
+):
+    with clock_off_by(-3 * 3600):
+        say(echo_graph(worker()), "ask", thread("500 waits"))
+        [name] = {row.name for row in cassandra.rows(f"{prefix}_index") if ":" in row.name}
+        answered = [(now(), name, str(number)) for number in range(1500)]
+    cql = "DELETE FROM {}_index USING TIMESTAMP ? WHERE name = ? AND member = ? AND detail = '1'"
+    fill(cql, answered)
+    saver = worker()
+    saver.list_threads(status="interrupted")
+    assert listed(saver, "interrupted") == (["500 waits"], [])
+
+
+@pytest.mark.parametrize("count", [1500, pytest.param(101_000, marks=pytest.mark.trial)])
+def test_threads_that_expired_or_were_deleted_do_not_hinder_a_listing(worker, fill, count):
+    saver, names = worker(ttl=3600), [f"live {number}" for number in range(10)]
+    for name in names:
+        say(echo_graph(saver), "hello", thread(name))
+    owners = [(f"t{number}",) for number in range(2 * count)]
+    fill("UPDATE {}_threads USING TTL 1 SET summary = 1 WHERE owner = ?", owners[:count])
+    fill("DELETE FROM {}_threads WHERE owner = ?", owners[count:])
+    time.sleep(1)
+    expected = (names[::-1], [])
+    assert listed(saver, None) == listed(saver, "finished") == expected
+    assert listed(saver, "pending") == ([], [])
+    unaware = worker()  # with no ttl of its own, it learns of the tombstones from the server
+    assert [found.thread_id for found in unaware.list_threads()] == names[::-1]
+    assert listed(unaware, None) == expected
+
+
+@pytest.mark.trial
+def test_the_inbox_outlives_a_bucket_that_the_server_refuses_to_read(worker, fill):
+    saver = worker()
+    say(echo_graph(saver), "ask")
+    name = f"interrupted:{now() // index._BUCKET}"
+    say(echo_graph(saver), "ask", thread("later"))
+    cql = "DELETE FROM {}_index WHERE name = ? AND member = ? AND detail = '1'"
+    fill(cql, [(name, str(number)) for number in range(101_000)])
+    assert [found.thread_id for found in saver.list_threads(status="interrupted")] == ["later", "t"]

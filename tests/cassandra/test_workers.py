@@ -160,7 +160,7 @@ def test_a_backlog_outlives_its_worker(worker, on_cassandra):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError):
             dying.close()
-    dying._mirror._backlog.clear()
+    dying._mirror._backlog.threads.clear()
     graphs = [echo_graph(worker(history=memory)) for _ in range(4)]
     with ThreadPoolExecutor() as pool:
         states = list(pool.map(said, graphs))

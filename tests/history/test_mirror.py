@@ -76,16 +76,21 @@ def test_one_message_added_twice_is_there_twice(make_saver, memory):
 
 
 @pytest.mark.parametrize("durability", ["sync", "exit"])
-@pytest.mark.parametrize(
-    ("kind", "key", "reason"),
-    [("delta", "messages", "DeltaChannel"), ("add_messages", "mesages", "messages_key='messages'")],
-)
-def test_what_cannot_be_mirrored_fails_at_the_first_step(make_saver, kind, key, reason, durability):
+def test_a_misspelt_key_fails_at_the_first_step(make_saver, durability):
     calls = []
-    saver = make_saver(history=InMemoryChatMemory(), messages_key=key)
-    with pytest.raises(ValueError, match=reason):
-        say(echo_graph(saver, kind, during=lambda: calls.append(1)), "one", durability=durability)
+    saver = make_saver(history=InMemoryChatMemory(), messages_key="mesages")
+    with pytest.raises(ValueError, match="messages_key='messages'"):
+        say(echo_graph(saver, during=lambda: calls.append(1)), "one", durability=durability)
     assert len(calls) == (durability == "exit")
+
+
+def test_a_message_that_only_the_transcript_can_hold_does_not_break_the_thread(make_saver, memory):
+    graph = echo_graph(make_saver(history=memory))
+    say(graph, "one")
+    memory("t").add_message(AIMessage("big", additional_kwargs={"n": 10**20}))
+    say(graph, "two")
+    assert said(graph) == texts(memory("t").messages) == ["one", "re: one", "big", "two", "re: two"]
+    assert memory("t").messages[2].additional_kwargs == {"n": 10**20}
 
 
 def test_a_graph_without_messages_is_not_passed_over_quietly(make_saver, caplog):

@@ -31,10 +31,32 @@ async def test_a_run_cancelled_at_any_moment_leaves_no_message_out(make_saver, m
             await run
         await saver.aflush()
     for name in names:
-        # A listing reads the checkpoints alone, where `get_state` would mend the transcript.
-        newest = next(saver.list(thread(name), limit=1), None)
-        stored = newest.checkpoint["channel_values"].get("messages", []) if newest else []
-        assert texts(memory(name).messages) == texts(stored)
+        flushed = texts(memory(name).messages)  # before `get_state` can mend the transcript
+        assert flushed == said(graph, thread(name))
+
+
+@pytest.mark.parametrize("goes_on", ["resumed", "with a new message"])
+def test_messages_of_a_step_whose_checkpoint_never_came(make_saver, memory, monkeypatch, goes_on):
+    saver = make_saver(history=memory)
+    graph, put = echo_graph(saver), saver.put
+
+    def only_the_input(config, checkpoint, metadata, versions):
+        if metadata["source"] != "input":
+            raise KeyboardInterrupt
+        return put(config, checkpoint, metadata, versions)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(saver, "put", only_the_input) or graph.invoke(
+            {"messages": [("user", "one")]}, thread(), durability="sync"
+        )
+    saver.flush()
+    assert texts(memory("t").messages) == said(graph) == ["one"]
+    assert saver.get_thread("t").status == "pending"
+    if goes_on == "resumed":
+        assert texts(graph.invoke(None, thread())["messages"]) == texts(memory("t").messages) == ONE
+    else:
+        assert texts(say(graph, "two")["messages"]) == said(graph) == TWO
+        assert texts(memory("t").messages) == ["one", *TWO]
 
 
 async def test_a_blocking_read_on_the_loop_does_not_wait_for_that_loop(make_saver):
