@@ -77,10 +77,14 @@ def create_keyspace(session, name, replicas=1):
 
 
 class Servers:
-    """`secure` demands a password and mutual TLS. `durable` nodes lose nothing when killed."""
+    """`secure` demands a password and mutual TLS. `durable` nodes lose nothing when killed.
 
-    def __init__(self, nodes=1, secure=False, durable=False):
+    `settings` are further entries of each node's cassandra.yaml.
+    """
+
+    def __init__(self, nodes=1, secure=False, durable=False, settings=None):
         self.nodes, self.secure, self.durable = nodes, secure, durable
+        self.settings = settings or {}
         self.port, self._gossip_port = free_port(), free_port()
         self._processes = {}
 
@@ -192,7 +196,7 @@ class Servers:
                     },
                 },
             }
-        return settings
+        return settings | self.settings
 
     def _command(self, home):
         properties = {
