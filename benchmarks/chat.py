@@ -15,7 +15,7 @@ from langchain_core.messages import HumanMessage
 from benchmarks.report import duration, medians, table, timed
 from benchmarks.workload import turn_messages
 from langgraph_nappai import CassandraChatMemory
-from langgraph_nappai.cassandra.cluster_args import for_cluster
+from langgraph_nappai.backends.cassandra.connection.cluster_args import for_cluster
 from tests.support.tables import Keyspace
 
 Factory = Callable[[str], Any]

@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from langgraph_nappai.cassandra.credential import CassandraCredential
-from langgraph_nappai.checkpoint.named import OperationStatus, StateResult
+from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
+from langgraph_nappai.backends.ram.chat import InMemoryChatMemory
+from langgraph_nappai.backends.ram.checkpoints import InMemoryCheckpointer
 from langgraph_nappai.checkpoint.status import ThreadInfo
-from langgraph_nappai.errors import (
+from langgraph_nappai.core.errors import (
     MissingCheckpointError,
     NamedStateError,
     NappaiError,
@@ -17,21 +18,20 @@ from langgraph_nappai.errors import (
 )
 from langgraph_nappai.history.memory import ChatHistory
 from langgraph_nappai.history.window import recent_messages
-from langgraph_nappai.ram.chat import InMemoryChatMemory
-from langgraph_nappai.ram.checkpointer import InMemoryCheckpointer
+from langgraph_nappai.states.results import OperationStatus, StateResult
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the rest works without the driver and without `langchain`.
 _LAZY = {
-    "CassandraChatMemory": "cassandra.chat",
-    "CassandraCheckpointer": "cassandra.checkpointer",
+    "CassandraChatMemory": "backends.cassandra.chat",
+    "CassandraCheckpointer": "backends.cassandra.checkpointer",
     "RecentMessagesMiddleware": "history.middleware",
 }
 
 if TYPE_CHECKING:
-    from langgraph_nappai.cassandra.chat import CassandraChatMemory
-    from langgraph_nappai.cassandra.checkpointer import CassandraCheckpointer
+    from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
+    from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
     from langgraph_nappai.history.middleware import (
         RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
     )

@@ -1,1 +1,1 @@
-"""The rules of a checkpointer. Nothing here does I/O; storage is asked through `storage`."""
+"""The rules of a checkpointer. They reach storage only through `log`."""

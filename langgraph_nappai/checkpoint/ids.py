@@ -7,7 +7,8 @@ from typing import Any
 
 from langgraph.checkpoint.base import id as generator
 
-from langgraph_nappai.clock import ticks_at
+from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import ticks_at
 
 _TIME_ORDERED = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-[89ab][0-9a-f]{3}-.{12}")
 
@@ -39,10 +40,4 @@ def time_of(id: str) -> int:
 
 def stay_after(*seen: str | None) -> None:
     """Make every id that this process creates from now on greater than those it has read."""
-    advance_to(ticks_of(max(filter(None, seen), default="")))
-
-
-def advance_to(ticks: int) -> None:
-    # Private to LangGraph, so a test pins it, and a put below its parent is refused.
-    if ticks > (generator._last_v6_timestamp or 0):
-        generator._last_v6_timestamp = ticks  # type: ignore[assignment]
+    private.advance_checkpoint_ids(ticks_of(max(filter(None, seen), default="")))

@@ -1,4 +1,4 @@
-"""A fair lock across processes, over any store that can compare and set a text that expires.
+"""A fair lock across processes, over any backend that can compare and set a text that expires.
 
 The text is a queue: the holder, then the waiters in order of arrival. Only the first in the
 queue gives it a new lifetime, so it expires if that one dies, and the others queue again.
@@ -13,10 +13,10 @@ import random
 import threading
 import time
 from contextlib import suppress
-from typing import Protocol
 
-from langgraph_nappai.errors import StorageError
-from langgraph_nappai.steps import Steps, arun, in_thread, run, sleep
+from langgraph_nappai.checkpoint.log.backend import Backend
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import Steps, arun, in_thread, run, sleep
 
 logger = logging.getLogger("langgraph_nappai")
 
@@ -26,14 +26,6 @@ _LONGEST_POLL = 0.5  # seconds, well within a handover
 _TICK = 0.1  # seconds between looks for leases to renew
 _ATTEMPTS = 3
 _PREFIX = "2 "  # any other text is a holder of another format, and is never rewritten
-
-
-class LeaseStore(Protocol):
-    def read(self, name: str) -> Steps[tuple[str | None, int]]:
-        """The text, if there is one, and the seconds that it has left, rounded up."""
-
-    def swap(self, name: str, old: str | None, new: str | None, life: int) -> Steps[str | None]:
-        """Atomically store `new` for `life` seconds if `old` is there. Return what is there now."""
 
 
 def _queue(text: str | None) -> list[str]:
@@ -50,18 +42,13 @@ def _text(queue: list[str]) -> str | None:
 class Lease:
     """One hold of one thread's lock."""
 
-    def __init__(self, store: LeaseStore, thread_id: str) -> None:
-        self._store = store
+    def __init__(self, backend: Backend, thread_id: str) -> None:
+        self._backend = backend
         self._name = thread_id
         self._id = os.urandom(12).hex()
         self._written: str | None = None
         self._good_until = 0.0
         self._ended = False
-
-    def is_held(self) -> Steps[bool]:
-        """Whether anyone holds this thread's lock now, or is being handed it. This only reads."""
-        text, _ = yield from self._store.read(self._name)
-        return text is not None
 
     def take(self, deadline: float) -> Steps[None]:
         """Wait for the lock until `deadline` on the monotonic clock, or raise `TimeoutError`."""
@@ -107,7 +94,7 @@ class Lease:
                 text, life = None, 0  # the first try takes the lock to be free
                 if pause is not None:
                     yield from sleep(pause)
-                    text, life = yield from self._store.read(self._name)
+                    text, life = yield from self._backend.read_lease(self._name)
                 queue = _queue(text)
                 if queue[:1] in ([], [self._id]):
                     asked = time.monotonic()
@@ -119,7 +106,9 @@ class Lease:
                         pause = 0.0
                         continue
                 elif text and text.startswith(_PREFIX) and self._id not in queue:
-                    yield from self._store.swap(self._name, text, _text([*queue, self._id]), life)
+                    yield from self._backend.swap_lease(
+                        self._name, text, _text([*queue, self._id]), life
+                    )
             except StorageError:  # it may have been granted; asking again tells
                 failures, pause = failures + 1, random.uniform(0, _TICK)
                 if failures == _ATTEMPTS:
@@ -137,7 +126,7 @@ class Lease:
         queue = _queue(text) or [self._id]
         while queue[:1] == [self._id]:
             new = _text(queue)
-            text = yield from self._store.swap(self._name, text, new, LEASE)
+            text = yield from self._backend.swap_lease(self._name, text, new, LEASE)
             if text == new:
                 self._written = new
                 return True
@@ -145,7 +134,7 @@ class Lease:
         return False
 
     def _extend(self, asked: float) -> None:
-        self._good_until = asked + LEASE - 1  # a store may count whole seconds
+        self._good_until = asked + LEASE - 1  # a backend may count whole seconds
 
     def _renew(self) -> Steps[None]:
         while self._is_sure():
@@ -169,13 +158,13 @@ class Lease:
                 while True:
                     life = _HANDOVER
                     if _queue(text)[:1] != [self._id]:
-                        text, life = yield from self._store.read(self._name)
+                        text, life = yield from self._backend.read_lease(self._name)
                     queue = _queue(text)
                     if self._id not in queue:
                         return
                     life = _HANDOVER if queue[0] == self._id else life
                     new = _text([other for other in queue if other != self._id])
-                    text = yield from self._store.swap(self._name, text, new, life)
+                    text = yield from self._backend.swap_lease(self._name, text, new, life)
                     if self._id not in _queue(text):
                         return
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
 from langgraph_nappai.checkpoint import ids
-from langgraph_nappai.checkpoint.codec import Codec
-from langgraph_nappai.checkpoint.records import ROOT, Entry
-from langgraph_nappai.checkpoint.storage import Storage, ThreadLog, retrying
-from langgraph_nappai.steps import Steps, together
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.threads import Threads
+from langgraph_nappai.core.steps import Steps, retrying, together
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT
 
 Found = tuple[ThreadLog, str, Entry]
 _MOST_THREADS_AT_ONCE = 64
@@ -23,15 +27,17 @@ class Query(NamedTuple):
         return sorted(found, key=lambda one: one[2].id, reverse=True)[: self.limit]
 
 
-def in_all_threads(codec: Codec, storage: Storage, query: Query) -> Steps[list[Found]]:
+def in_all_threads(serde: SerializerProtocol, threads: Threads, query: Query) -> Steps[list[Found]]:
     """Threads come last written first, so the search ends at one older than all it has found."""
-    thread_ids = yield from storage.thread_ids(None, None)
+    yield from threads.expire()
+    listed = yield from threads.backend.list_threads(None, 2**31)
+    thread_ids = [one.thread_id for one in listed]
     found: list[Found] = []
     done, size = 0, 2
     while done < len(thread_ids) and query.limit != 0:
         names, done = thread_ids[done : done + size], done + size
         results = yield from together(
-            in_thread(codec, storage, n, None, None, query) for n in names
+            in_thread(serde, threads, n, None, None, query) for n in names
         )
         found += [one for some, _ in results for one in some]
         if query.limit is not None and len(found) >= query.limit:
@@ -43,13 +49,19 @@ def in_all_threads(codec: Codec, storage: Storage, query: Query) -> Steps[list[F
 
 
 def in_thread(
-    codec: Codec, storage: Storage, thread_id: str, ns: str | None, id: str | None, query: Query
+    serde: SerializerProtocol,
+    threads: Threads,
+    thread_id: str,
+    ns: str | None,
+    id: str | None,
+    query: Query,
 ) -> Steps[tuple[list[Found], int]]:
     """The matches in one namespace, or with None in all; and when the thread was last written."""
 
     def attempt() -> Steps[tuple[list[Found], int]]:
-        log, _ = yield from storage.read(thread_id, ROOT, None, use=False)
-        due = [ROOT, *log.namespaces] if ns is None else [ns]
+        log, _ = yield from threads.read(thread_id, use=False)
+        codec = log.codec(serde)
+        due = [ROOT, *log.header.namespaces] if ns is None else [ns]
         found: list[Found] = []
         searched: set[str] = set()
         while due:
@@ -74,12 +86,12 @@ def _search(
     before, limit = query.before, query.limit
     size = None if limit is None else limit + 1
     while True:
-        page = yield from log.scan(ns, top=id or before, bottom=id or "", limit=size, fresh=True)
-        children.update(child for entry in page for child in entry.children)
+        page = yield from log.scan(ns, top=id or before, bottom=id or "", limit=size)
+        children.update(child for entry in page if not entry.hidden for child in entry.children)
         visible = [(e, e.visible) for e in page if before is None or e.id < before]
         pairs = [(entry, record.metadata) for entry, record in visible if record]
         if query.metadata:
-            yield from log.fill(metadata for _, metadata in pairs)
+            yield from log.load_chunks([metadata for _, metadata in pairs], codec.cipher)
             pairs = [pair for pair in pairs if _has(codec.unpack(pair[1]), query.metadata)]
         found += [(log, ns, entry) for entry, _ in pairs]
         if size is None or limit is None or len(page) < size or len(found) >= limit:

@@ -13,12 +13,15 @@ from langgraph.checkpoint.base import (
     PendingWrite,
 )
 
-from langgraph_nappai.checkpoint import transcripts
-from langgraph_nappai.checkpoint.codec import Codec
-from langgraph_nappai.checkpoint.pieces import Value
-from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Writes, values_of
-from langgraph_nappai.checkpoint.storage import OutdatedError, ThreadLog
-from langgraph_nappai.steps import Steps, together
+from langgraph_nappai.checkpoint import transcript_channel
+from langgraph_nappai.checkpoint.locks import unfenced
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core.errors import OutdatedError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import Record, Writes
+from langgraph_nappai.format.values import Value
 
 # For each ancestor, nearest first: its writes, and the channels that replay them.
 Trail = list[tuple[Sequence[Writes], set[str]]]
@@ -31,7 +34,9 @@ def config_of(thread_id: str, ns: str, id: str) -> RunnableConfig:
 def as_tuple(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[CheckpointTuple]:
     record, batches = entry.record, entry.writes
     assert record is not None
-    yield from log.fill(values_of(record, batches))
+    yield from log.load_chunks(
+        [*record.values(), *(writes.payload for writes in batches)], codec.cipher
+    )
     checkpoint = codec.unpack(record.body)
     checkpoint["id"] = record.id
     channels = record.channels.items()
@@ -47,7 +52,7 @@ def as_tuple(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[Check
 
 
 def _open(codec: Codec, value: Value) -> Any:
-    return transcripts.pointer(value) or codec.unpack(value)
+    return transcript_channel.pointer(value) or codec.unpack(value)
 
 
 def pending_writes(
@@ -73,18 +78,6 @@ def pending_writes(
     ]
 
 
-def survey(log: ThreadLog) -> Steps[dict[str, list[Entry]]]:
-    """Every entry of a thread, by namespace, newest first."""
-    found: dict[str, list[Entry]] = {}
-    due = [ROOT, *log.namespaces]
-    while due:
-        shelves = yield from together(log.scan(ns, fresh=True) for ns in due)
-        found.update(zip(due, shelves, strict=True))
-        called = {ns for entries in shelves for entry in entries for ns in entry.children}
-        due = sorted(called - found.keys())
-    return found
-
-
 def ancestry(
     log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
 ) -> Steps[tuple[dict[str, Value], Trail]]:
@@ -93,24 +86,25 @@ def ancestry(
     trail: Trail = []
     unseeded = set(channels)
     page: dict[str, Entry] = {}
-    size = max(((target and target.replays) or {}).values(), default=0) + 2
+    size = max(((target and target.delta_depths) or {}).values(), default=0) + 2
     record = target
     while unseeded and record and record.parent_id:
-        # From the child down, which joins up with what storage has cached; then over any gap.
+        # From the child down, which joins up with what is cached; then over any gap.
         for top in (record.id, record.parent_id):
             if record.parent_id not in page:
-                page = {e.id: e for e in (yield from log.scan(ns, top=top, limit=size))}
+                entries = yield from log.scan_cached(ns, top=top, limit=size)
+                page = {entry.id: entry for entry in entries}
                 size *= 2
         entry = page.get(record.parent_id)
         if entry is None or entry.record is None:
-            if lost := unseeded.intersection(record.replays or ()):
+            if lost := unseeded.intersection(record.delta_depths or ()):
                 log.forget()
                 raise OutdatedError(
                     f"thread {log.thread_id!r} has lost checkpoint {record.parent_id}, "
                     f"which delta channel {min(lost)!r} needs"
                 )
             break
-        trail.append((record.unfenced(entry.writes), unseeded))
+        trail.append((unfenced(record, entry.writes), unseeded))
         record = entry.record
         seeds |= {name: value for name in unseeded if (value := record.value(name))}
         unseeded = unseeded - seeds.keys()
@@ -122,7 +116,7 @@ def delta_history(
 ) -> Steps[dict[str, DeltaChannelHistory]]:
     seeds, trail = yield from ancestry(log, ns, target, channels)
     payloads = [writes.payload for batches, _ in trail for writes in batches]
-    yield from log.fill([*seeds.values(), *payloads])
+    yield from log.load_chunks([*seeds.values(), *payloads], codec.cipher)
     histories = {name: DeltaChannelHistory(writes=[]) for name in channels}
     for batches, names in reversed(trail):
         for write in pending_writes(codec, batches, names):

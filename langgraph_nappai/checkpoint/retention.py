@@ -1,100 +1,172 @@
 """Removing checkpoints without changing the state of any that stays.
 
-A checkpoint is hidden first, and dropped only if no survivor replays a delta channel through
-it. Between the two the namespace is read again, to see what other workers built meanwhile.
+A removal has two halves. First the checkpoints are hidden, and all workers are told. Once each of
+them must have heard, the thread is read again, and whatever no survivor needs is dropped.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
-from langgraph_nappai.checkpoint.reading import survey
-from langgraph_nappai.checkpoint.records import ROOT, Entry
-from langgraph_nappai.checkpoint.storage import ThreadLog
-from langgraph_nappai.steps import Steps, together
+from langgraph_nappai.checkpoint.log import index
+from langgraph_nappai.checkpoint.log.backend import Delete, Put
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.reader import Survey
+from langgraph_nappai.checkpoint.log.writer import Removal, ThreadLog
+from langgraph_nappai.core.steps import Steps, sleep
+from langgraph_nappai.format.layout import CHECKPOINTS, CHUNKS, HEADER, HIDDEN
+from langgraph_nappai.format.records import ROOT, Place, Record, tips_of
 
-# Given a namespace's visible entries, newest first, returns those that should go.
-Choice = Callable[[list[Entry]], list[Entry]]
+# Given a namespace and its visible entries, newest first, returns those that should go.
+Choice = Callable[[str, list[Entry]], list[Entry]]
 
-
-def keep_last(log: ThreadLog, count: int, spare_from: str | None) -> Steps[None]:
-    """Keep `count` root checkpoints, and what time travel to them needs of each subgraph."""
-    kept = yield from _trim(log, ROOT, _older_than(count, spare_from))
-    if len(kept) >= count:
-        floor = kept[-1].id
-        for ns in log.namespaces:
-            yield from _trim(log, ns, lambda shelf: [e for e in shelf if e.id < floor][1:])
+_DROPPED_AT_ONCE = 64  # `keep_last` lets this many hidden checkpoints gather
 
 
 def keep_latest(log: ThreadLog, spare_from: str | None) -> Steps[None]:
     """Keep the head of the root and of every subgraph that is still reachable."""
-    yield from _trim(log, ROOT, _older_than(1, spare_from))
-    for ns in (yield from survey(log)):
-        if ns != ROOT:
-            yield from _trim(log, ns, _older_than(1, None))
+
+    def choose(ns: str, visible: list[Entry]) -> list[Entry]:
+        return [e for e in visible[1:] if ns != ROOT or spare_from is None or e.id < spare_from]
+
+    return _remove(log, choose, spare_from)
 
 
 def remove_runs(log: ThreadLog, run_ids: set[str]) -> Steps[None]:
-    def made_by_runs(shelf: list[Entry]) -> list[Entry]:
-        return [entry for entry in shelf if entry.record and entry.record.run_id in run_ids]
+    def choose(ns: str, visible: list[Entry]) -> list[Entry]:
+        return [entry for entry in visible if entry.record and entry.record.run_id in run_ids]
 
-    for ns in (yield from survey(log)):
-        yield from _trim(log, ns, made_by_runs)
-
-
-def _older_than(count: int, spare_from: str | None) -> Choice:
-    return lambda shelf: [e for e in shelf[count:] if spare_from is None or e.id < spare_from]
+    return _remove(log, choose, None)
 
 
-def _trim(log: ThreadLog, ns: str, choose: Choice) -> Steps[list[Entry]]:
-    """Remove the chosen checkpoints of a namespace, and return the visible ones that stay."""
-    with log.exclusive():
-        entries = yield from log.scan(ns)
-        visible = [entry for entry in entries if entry.visible]
-        doomed = choose(visible)
-        if doomed:
-            going = {entry.id for entry in doomed}
-            heirs = [
-                entry.id
-                for entry in visible
-                if entry.id not in going and entry.record and entry.record.parent_id in going
-            ]
-            yield from log.hide(ns, doomed, heirs)
-            entries = yield from log.scan(ns)
-            visible = [entry for entry in entries if entry.visible]
-
-        needed = _needed(entries)
-        # Writes without a record wait for a put in flight, unless all around them is gone.
-        floor = visible[-1].id if visible else doomed[0].id if doomed else ""
-        dropped = {
-            entry.id: entry
-            for entry in entries
-            if entry.id not in needed and (entry.hidden or (doomed and entry.id < floor))
-        }
-        callers = {entry.id: entry for entry in (*doomed, *dropped.values())}.values()
-        yield from together(
-            _trim(log, child, _called_from(ns, entry.id))
-            for entry in callers
-            for child in entry.children
-        )
-        if dropped:
-            kept = [entry for entry in entries if entry.id not in dropped]
-            yield from log.drop(ns, list(dropped.values()), kept)
-        return visible
+def beyond_last(log: ThreadLog, count: int, new_id: str) -> Steps[list[str]]:
+    """The root checkpoints that a new one pushes out of the last `count`. Its put hides them."""
+    entries = yield from log.scan_cached(ROOT)
+    visible = {new_id, *(entry.id for entry in entries if entry.visible)}
+    return sorted(visible, reverse=True)[count:]
 
 
-def _called_from(ns: str, id: str) -> Choice:
-    """All of a subgraph call, unless a later checkpoint has resumed it."""
-    return lambda shelf: (
-        shelf if shelf and shelf[0].record and shelf[0].record.anchor == (ns, id) else []
-    )
+def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[None]:
+    """Now and then, drop what `keep_last` has hidden. A later put does the second half."""
+    if removal := log.removal:
+        if time.monotonic() >= removal.ready_at:
+            log.removal = None
+            yield from _drop(log, removal, spare_from)
+        return
+    entries = yield from log.scan_cached(ROOT)
+    # In RAM this costs no request, so every run tidies up after itself.
+    least = 1 if not log.backend.is_shared and not record.scheduled else _DROPPED_AT_ONCE
+    if sum(entry.hidden for entry in entries) < least:
+        return
+    count = len(_unneeded(entries, spare_from))
+    floor = min((entry.id for entry in entries if entry.visible), default="")
+
+    def choose(ns: str, visible: list[Entry]) -> list[Entry]:
+        """A subgraph that keeps its state needs one checkpoint from before the oldest root."""
+        return [e for e in visible if e.id < floor][1:] if ns in log.header.namespaces else []
+
+    if count >= 2 * least or not log.backend.is_shared:
+        # Workers that each make only a few puts would never get to the second half.
+        yield from _remove(log, choose, spare_from)
+    elif count >= least:
+        log.removal = yield from _hide(log, choose, spare_from)
 
 
-def _needed(entries: list[Entry]) -> set[str]:
-    """The visible checkpoints, and their ancestors back to each delta channel's seed."""
+def _remove(log: ThreadLog, choose: Choice, spare_from: str | None) -> Steps[None]:
+    removal = yield from _hide(log, choose, spare_from)
+    if removal:
+        yield from sleep(removal.ready_at - time.monotonic())
+        yield from _drop(log, removal, spare_from)
+
+
+def _hide(log: ThreadLog, choose: Choice, spare_from: str | None) -> Steps[Removal | None]:
+    thread = yield from log.survey()
+    head = next((entry for entry in thread[ROOT] if entry.visible), None)
+    chosen = [
+        (ns, e) for ns, es in thread.items() for e in choose(ns, [e for e in es if e.visible])
+    ]
+    for _, entry in chosen:
+        entry.hidden = True
+    chosen += _calls_from_hidden(thread)
+    if not chosen and not any(
+        _unneeded(es, None if ns else spare_from) for ns, es in thread.items()
+    ):
+        return None
+    hidden = {(ns, entry.id) for ns, entries in thread.items() for entry in entries if entry.hidden}
+    kept_children = [
+        entry.id
+        for ns, entries in thread.items()
+        for entry in entries
+        if entry.visible and (ns, entry.visible.parent_id) in hidden
+    ]
+    at, life = log.header.tick(), log.expiry.life
+    # Oldest first, so that a removal which fails halfway leaves no gap.
+    rows = [Put(at, CHECKPOINTS + ns, e.id, HIDDEN, None, b"", life) for ns, e in reversed(chosen)]
+    at = yield from log.cut(rows, kept_children)
+    removal = Removal(at, time.monotonic() + (log.backend.header_validity or 0), hidden)
+    if head and head.hidden:
+        yield from log.relist()
+    return removal
+
+
+def _calls_from_hidden(thread: Survey) -> Iterator[tuple[str, Entry]]:
+    """Hide each subgraph call whose caller is hidden, unless a later checkpoint has resumed it."""
+    callers = {(ns, entry.id): entry for ns, entries in thread.items() for entry in entries}
+    for ns in sorted(thread, key=len):  # so that a caller is settled before its calls
+        visible = [entry for entry in thread[ns] if entry.visible]
+        place = visible[0].record.caller if visible and visible[0].record else None
+        if place and place in callers and callers[place].hidden:
+            for entry in visible:
+                entry.hidden = True
+                yield ns, entry
+
+
+def _drop(log: ThreadLog, removal: Removal, spare_from: str | None) -> Steps[None]:
+    thread = yield from log.survey()
+    dropped: Survey = {}
+    kept: Survey = {}
+    for ns, entries in thread.items():
+        going = _droppable(ns, entries, removal.hidden, None if ns else spare_from)
+        dropped[ns] = [entry for entry in entries if entry.id in going]
+        kept[ns] = [entry for entry in entries if entry.id not in going]
+    # Stamped as the announcement was, these leave alone whatever a writer has sent again since.
+    at = removal.at
+    changes = [Delete(at, CHUNKS + chain) for chain in _chains(dropped) - _chains(kept)]
+    for ns in sorted(thread, key=len, reverse=True):  # a caller is the only way to its calls
+        # Tombstones that are open at the old end merge into one; single ones pile up.
+        oldest_kept = kept[ns][-1].id if kept[ns] else HEADER
+        ids = [entry.id for entry in dropped[ns]]
+        changes += [Delete(at, CHECKPOINTS + ns, id) for id in ids if id > oldest_kept]
+        if below := [id for id in ids if id < oldest_kept]:
+            changes.append(Delete(at, CHECKPOINTS + ns, below[0], and_below=True))
+    if changes:
+        yield from log.cut(changes)
+        unused = index.all_entries(log.thread_id, dropped) - index.run_entries(log.thread_id, kept)
+        yield from log.backend.write_index(at, 0, [], list(unused))
+    yield from log.refresh()
+
+
+def _droppable(ns: str, entries: list[Entry], hidden: set[Place], spare: str | None) -> set[str]:
+    """Only what all workers have heard of may go; and with it, writes that have no record."""
+    going = {id for id in _unneeded(entries, spare) if (ns, id) in hidden}
+    kept = [entry.id for entry in entries if entry.record and entry.id not in going]
+    floor = min(kept) if kept else max(going, default="")
+    return going | {
+        entry.id for entry in entries if going and not entry.record and entry.id < floor
+    }
+
+
+def _chains(thread: Survey) -> set[str]:
+    entries = (entry for entries in thread.values() for entry in entries)
+    return {tip.chain for entry in entries for tip in tips_of(entry.values())}
+
+
+def _unneeded(entries: list[Entry], spare_from: str | None) -> set[str]:
+    """The hidden checkpoints through which no survivor replays a delta channel."""
     records = {entry.id: entry.record for entry in entries if entry.record}
-    needed = {entry.id for entry in entries if entry.visible}
-    due = [(id, name) for id in needed for name in records[id].replays or ()]
+    needed = {e.id for e in entries if e.visible or (spare_from is not None and e.id >= spare_from)}
+    due = [(id, name) for id in needed & records.keys() for name in records[id].delta_depths or ()]
     followed = set(due)
     while due:
         id, name = due.pop()
@@ -104,4 +176,4 @@ def _needed(entries: list[Entry]) -> set[str]:
             if parent.value(name) is None and (parent.id, name) not in followed:
                 followed.add((parent.id, name))
                 due.append((parent.id, name))
-    return needed
+    return {entry.id for entry in entries if entry.hidden} - needed

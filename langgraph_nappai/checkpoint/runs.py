@@ -1,4 +1,4 @@
-"""Telling a run that began before a delete from one that began after it.
+"""Telling which run of a graph a call belongs to.
 
 Checkpoint ids cannot always tell: a subgraph's first put has no parent, and writes may come
 before their checkpoint. But every call that a run makes, in any subgraph, carries the same
@@ -11,33 +11,22 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph_nappai.checkpoint.storage import Hold, ThreadLog
-from langgraph_nappai.errors import ThreadDeletedError
-
-_RUNTIME = "__pregel_runtime"
-_TASK = "__pregel_task_id"
-
-
-def deleted(thread_id: str) -> ThreadDeletedError:
-    return ThreadDeletedError(f"thread {thread_id!r} was deleted while this run was in flight")
+from langgraph_nappai.checkpoint.locks import Hold
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core import private
 
 
 class Run:
-    __slots__ = ("deleted_up_to", "doomed", "hold", "involved", "offered")
+    __slots__ = ("deleted_up_to", "has_begun", "hold", "is_deleted", "log", "offered")
 
-    def __init__(self, deleted_up_to: str | None, involved: bool, hold: Hold | None) -> None:
+    def __init__(self, log: ThreadLog, hold: Hold | None) -> None:
         self.hold = hold  # the lock under which it began
-        self.deleted_up_to = deleted_up_to
-        self.involved = involved  # it has read or stored something; until then it counts as new
-        self.doomed = False
+        self.deleted_up_to = log.header.deleted_up_to
+        # Until it has read or stored something, a run is not affected by a delete.
+        self.has_begun = log.head is not None
+        self.is_deleted = False
         self.offered: dict[str, Any] | None = None  # the metadata in its config, worked out once
-
-    def check(self, log: ThreadLog) -> None:
-        if log.deleted_up_to not in (None, self.deleted_up_to):
-            self.doomed |= self.involved
-            self.deleted_up_to = log.deleted_up_to
-        if self.doomed:
-            raise deleted(log.thread_id)
+        self.log = None if self.has_begun else log  # no cache keeps the log of an empty thread
 
 
 class Runs:
@@ -45,33 +34,27 @@ class Runs:
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, object], Run] = {}
-        self.holds: dict[str, Hold] = {}  # the locks that this process has, by thread
 
-    def begin(self, configurable: Mapping[str, Any], log: ThreadLog) -> bool:
+    def begin(self, configurable: Mapping[str, Any], log: ThreadLog, hold: Hold | None) -> bool:
         """Say whether this read of a root checkpoint starts a run, and note the run if so."""
-        runtime = configurable.get(_RUNTIME)
-        if runtime is None or _TASK in configurable or runtime.control is None:
+        runtime = private.runtime_of(configurable)
+        if runtime is None or private.is_in_task(configurable) or runtime.control is None:
             return False
         key = (log.thread_id, runtime.control)
-        run = self._runs[key] = Run(
-            log.deleted_up_to, log.head is not None, self.holds.get(log.thread_id)
-        )
+        run = self._runs[key] = Run(log, hold)
         # The stream writer is made for this run, and unlike the control it can be watched.
         weakref.finalize(runtime.stream_writer, self._end, key, run).atexit = False
         return True
 
     def find(self, configurable: Mapping[str, Any], thread_id: str) -> Run | None:
-        runtime = configurable.get(_RUNTIME)
+        runtime = private.runtime_of(configurable)
         return None if runtime is None else self._runs.get((thread_id, runtime.control))
 
-    def hold(self, run: Run | None, thread_id: str) -> Hold | None:
-        return run.hold if run else self.holds.get(thread_id)
-
-    def doom(self, thread_id: str) -> None:
-        """Stop the thread's runs even if storage forgets the delete before they next write."""
+    def stop(self, thread_id: str) -> None:
+        """Stop a deleted thread's runs, even if its marker is gone before they next write."""
         for (id, _), run in self._runs.copy().items():
             if id == thread_id:
-                run.doomed |= run.involved
+                run.is_deleted |= run.has_begun
 
     def _end(self, key: tuple[str, object], run: Run) -> None:
         if self._runs.get(key) is run:

@@ -1,10 +1,12 @@
-"""LangGraph's saver contract, over any storage."""
+"""LangGraph's saver contract, over any backend."""
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -17,18 +19,28 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai import inputs
-from langgraph_nappai.checkpoint import ids, listing, reading, retention, transcripts, writing
-from langgraph_nappai.checkpoint.codec import Codec
+from langgraph_nappai.checkpoint import (
+    copying,
+    ids,
+    listing,
+    reading,
+    retention,
+    transcript_channel,
+    writing,
+)
+from langgraph_nappai.checkpoint.hooks import TranscriptHooks
+from langgraph_nappai.checkpoint.log import index
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
-from langgraph_nappai.checkpoint.records import ROOT, Entry
-from langgraph_nappai.checkpoint.runs import Runs
-from langgraph_nappai.checkpoint.storage import OutdatedError, Storage, ThreadLog, retrying
-from langgraph_nappai.steps import Steps, paged_twins, together, twins
-from langgraph_nappai.turnstile import Turnstile
+from langgraph_nappai.checkpoint.threads import Threads
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.errors import OutdatedError
+from langgraph_nappai.core.steps import Steps, paged_twins, retrying, together, twins
+from langgraph_nappai.format.codec import refusal, split_serde
+from langgraph_nappai.format.records import ROOT, Record
 
-if TYPE_CHECKING:
-    from langgraph_nappai.history.mirror import Mirror
+_STRATEGIES = ("keep_latest", "delete", "delete_all")  # LangGraph's server passes the last
 
 
 def _locate(config: RunnableConfig) -> tuple[str, str, str | None]:
@@ -43,31 +55,19 @@ def _locate(config: RunnableConfig) -> tuple[str, str, str | None]:
 
 class Saver(BaseCheckpointSaver[Any]):
     # In strict mode LangGraph makes shallow copies with a serde of their own. So nothing that
-    # changes is kept on the saver itself, and the codec follows `serde`.
+    # changes is kept on the saver itself, and each call takes its codec from `self.serde`.
 
     def __init__(
         self,
-        storage: Storage,
-        *,
+        threads: Threads,
+        hooks: TranscriptHooks,
         serde: SerializerProtocol | None,
-        mirror: Mirror | None,
-        keep_last: inputs.Count | None,
         secret_names: Iterable[str],
     ) -> None:
         super().__init__(serde=serde)
-        self._storage = storage
-        self._keep_last = inputs.optional_count(keep_last, "keep_last", 1)
+        self._threads = threads
+        self._hooks = hooks
         self._metadata = MetadataRules(secret_names)
-        self._runs = Runs()
-        self._locks = Turnstile()
-        self._mirror = mirror
-        self._last_codec = Codec(self.serde)
-
-    @property
-    def _codec(self) -> Codec:
-        if self._last_codec.serde is not self.serde:
-            self._last_codec = Codec(self.serde)
-        return self._last_codec
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # a copy of a graph keeps the same threads
@@ -78,18 +78,22 @@ class Saver(BaseCheckpointSaver[Any]):
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
         thread_id, ns, id = _locate(config)
+        threads = self._threads
 
         def attempt() -> Steps[CheckpointTuple | None]:
-            log, entry = yield from self._storage.read(thread_id, ns, id)
-            ids.stay_after(log.deleted_up_to, log.head and log.head.id, entry and entry.id)
-            if self._mirror and ns == ROOT and id is None:
-                log, entry = yield from self._mirror.refresh(self._codec, log, entry)
-            if ns == ROOT and self._runs.begin(config["configurable"], log) and entry is None:
+            log, entry = yield from threads.read(thread_id, ns, id)
+            ids.stay_after(log.header.deleted_up_to, log.head and log.head.id, entry and entry.id)
+            if ns == ROOT and id is None:
+                log, entry = yield from self._hooks.refresh(log.codec(self.serde), log, entry)
+            hold = threads.locks.holds.get(thread_id)
+            if ns == ROOT and threads.runs.begin(config["configurable"], log, hold) and not entry:
                 # Said now, before a node runs; the put that would say it is in the background.
                 if id is not None:
                     raise writing.missing(thread_id, id)
-                log.check_room()
-            return entry and (yield from reading.as_tuple(self._codec, log, ns, entry))
+                threads.check_room(thread_id)
+            if entry is None:
+                return None
+            return (yield from reading.as_tuple(log.codec(self.serde), log, ns, entry))
 
         return retrying(attempt)
 
@@ -102,34 +106,36 @@ class Saver(BaseCheckpointSaver[Any]):
     ) -> Steps[RunnableConfig]:
         """Store a checkpoint as a child of the one that `config` names."""
         thread_id, ns, parent_id = _locate(config)
-        run = self._runs.find(config["configurable"], thread_id)
-        offered = run.offered if run and ns == ROOT else None
+        threads, is_root = self._threads, ns == ROOT
+        run, hold = threads.writer(config["configurable"], thread_id)
+        offered = run.offered if run and is_root else None
         if offered is None:
             offered = self._metadata.offered(config)
-            if run and ns == ROOT:
+            if run and is_root:
                 run.offered = offered
         stored, passed = gather(offered, metadata)
-        hold = self._runs.hold(run, thread_id)
-        put = writing.Put(ns, parent_id, checkpoint, stored, passed, new_versions, run, hold)
+        keep_last = threads.keep_last if is_root else None
+        put = writing.PutRequest(
+            ns, parent_id, checkpoint, stored, passed, new_versions, keep_last, run, hold
+        )
 
-        def attempt() -> Steps[ThreadLog]:
-            log = yield from self._storage.open(thread_id)
-            if self._mirror and ns == ROOT:
-                yield from self._mirror.store(self._codec, log, put)
+        def attempt() -> Steps[tuple[ThreadLog, Record]]:
+            log = yield from threads.open_for_writing(thread_id)
+            if is_root:
+                record = yield from self._hooks.store(log.codec(self.serde), log, put)
             else:
-                yield from writing.store_checkpoint(self._codec, log, put)
-            return log
+                record, _ = yield from writing.store_checkpoint(log.codec(self.serde), log, put)
+            return log, record
 
         try:
-            log = yield from retrying(attempt)
+            log, record = yield from retrying(attempt)
         except TypeError as error:
-            raise self._codec.refusal(checkpoint["channel_values"].items(), error) from None
-        if self._keep_last and ns == ROOT:
-            try:  # noqa: SIM105
-                yield from retention.keep_last(log, self._keep_last, self._unmirrored(log))
-            except OutdatedError:
-                pass  # the thread was deleted or has expired since, which leaves nothing to trim
-        return reading.config_of(thread_id, ns, checkpoint["id"])
+            raise refusal(self.serde, checkpoint["channel_values"].items(), error) from None
+        threads.written(log)
+        if keep_last:
+            with suppress(OutdatedError):  # it was deleted or has expired, which leaves nothing
+                yield from retention.collect(log, record, self._hooks.needed_from(log))
+        return reading.config_of(thread_id, ns, record.id)
 
     def _put_writes(
         self,
@@ -142,23 +148,21 @@ class Saver(BaseCheckpointSaver[Any]):
         thread_id, ns, id = _locate(config)
         if id is None:
             raise ValueError("put_writes needs a checkpoint_id in its config")
-        run = self._runs.find(config["configurable"], thread_id)
-        callers = config["configurable"].get("checkpoint_map")
-        put = writing.PutWrites(
-            ns, id, writes, str(task_id), task_path, callers, run, self._runs.hold(run, thread_id)
-        )
+        writer = self._threads.writer(config["configurable"], thread_id)
+        request = writing.WritesRequest(ns, id, writes, str(task_id), task_path, *writer)
 
         def attempt() -> Steps[None]:
-            if writes:
-                log = yield from self._storage.open(thread_id)
-                if self._mirror and ns == ROOT:
-                    self._mirror.expect_put(self._codec, log, put)
-                yield from writing.store_writes(self._codec, log, put)
+            log = yield from self._threads.open_for_writing(thread_id)
+            codec = log.codec(self.serde)
+            storing = writing.store_writes(codec, log, request)
+            yield from storing if ns else self._hooks.store_writes(codec, log, request, storing)
+            self._threads.written(log)
 
         try:
-            yield from retrying(attempt)
+            if writes:
+                yield from retrying(attempt)
         except TypeError as error:
-            raise self._codec.refusal(writes, error) from None
+            raise refusal(self.serde, writes, error) from None
 
     def _list(
         self,
@@ -177,11 +181,11 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def select() -> Steps[list[CheckpointTuple]]:
             if config is None:
-                some = yield from listing.in_all_threads(self._codec, self._storage, query)
+                some = yield from listing.in_all_threads(self.serde, self._threads, query)
             else:
                 thread_id, _, id = _locate(config)
                 where = (thread_id, config["configurable"].get("checkpoint_ns"), id)
-                some, _ = yield from listing.in_thread(self._codec, self._storage, *where, query)
+                some, _ = yield from listing.in_thread(self.serde, self._threads, *where, query)
             found.extend(some)
             return []
 
@@ -192,11 +196,12 @@ class Saver(BaseCheckpointSaver[Any]):
         self, log: ThreadLog, ns: str, entry: Entry
     ) -> Steps[builtins.list[CheckpointTuple]]:
         ids.stay_after(entry.id)
+        found: CheckpointTuple | None
         try:
-            return [(yield from reading.as_tuple(self._codec, log, ns, entry))]
+            found = yield from reading.as_tuple(log.codec(self.serde), log, ns, entry)
         except OutdatedError:  # pruned since it was selected, or else really broken
-            again = yield from self._get_tuple(reading.config_of(log.thread_id, ns, entry.id))
-            return [again] if again else []
+            found = yield from self._get_tuple(reading.config_of(log.thread_id, ns, entry.id))
+        return [found] if found else []
 
     def _get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -206,14 +211,14 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def attempt() -> Steps[Mapping[str, DeltaChannelHistory]]:
             if id is None:
-                log, entry = yield from self._storage.read(thread_id, ns, None)
+                log, entry = yield from self._threads.read(thread_id, ns)
             else:
-                log = yield from self._storage.open(thread_id)
+                log = yield from self._threads.open(thread_id)
                 entry = yield from log.recall(ns, id)
                 if channels and not (entry and entry.record):
                     raise writing.missing(thread_id, id)
-            target = entry and entry.record
-            return (yield from reading.delta_history(self._codec, log, ns, target, channels))
+            codec, target = log.codec(self.serde), entry and entry.record
+            return (yield from reading.delta_history(codec, log, ns, target, channels))
 
         return retrying(attempt)
 
@@ -222,102 +227,74 @@ class Saver(BaseCheckpointSaver[Any]):
         thread_id, ns, id = _locate(config)
 
         def attempt() -> Steps[Any]:
-            log = yield from self._storage.open(thread_id)
-            return (yield from transcripts.read(self._codec, log, ns, id, ref))
+            log = yield from self._threads.open(thread_id)
+            return (yield from transcript_channel.read(log.codec(self.serde), log, ns, id, ref))
 
         return retrying(attempt)
 
     def _delete_thread(self, thread_id: inputs.Id) -> Steps[None]:
         """Erase a thread's checkpoints, its named states and its transcript."""
-        thread_id = inputs.identifier(thread_id, "thread_id")
-        log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
-        ids.stay_after(log.deleted_up_to, log.head and log.head.id)
+        name = inputs.identifier(thread_id, "thread_id")
 
         def erase() -> Steps[None]:
-            self._runs.doom(thread_id)
-            return self._storage.erase(thread_id, ids.new_id())
+            log, _ = yield from self._threads.read(name, use=False)
+            ids.stay_after(log.header.deleted_up_to, log.head and log.head.id)
+            yield from self._threads.erase(log, with_states=True, deleted_up_to=ids.new_id())
 
-        yield from self._mirror.delete(thread_id, erase) if self._mirror else erase()
+        yield from self._threads.read(name, use=False)  # a newer format must stop this untouched
+        yield from self._hooks.delete(name, lambda: retrying(erase))
 
     def _prune(
         self, thread_ids: Sequence[inputs.Id], *, strategy: str = "keep_latest"
     ) -> Steps[None]:
         """Remove all but the latest checkpoints of these threads or, with "delete", all."""
         chosen = strategy.strip().lower()
-        if chosen not in (
-            "keep_latest",
-            "delete",
-            "delete_all",
-        ):  # the last is LangGraph's server's
+        if chosen not in _STRATEGIES:
             raise ValueError(f'strategy must be "keep_latest" or "delete", not {strategy!r}')
 
         def attempt(thread_id: str) -> Steps[None]:
-            log = yield from self._settled(thread_id)
-            spare_from = self._unmirrored(log)
-            if chosen != "keep_latest" and spare_from is None:
-                yield from self._storage.erase(thread_id, None)
-            else:
+            log = yield from self._in_step(thread_id)
+            spare_from = self._hooks.needed_from(log)
+            if chosen == "keep_latest" or spare_from is not None:
                 yield from retention.keep_latest(log, spare_from)
+            elif log.header.format:
+                yield from self._threads.erase(log, with_states=False)
 
-        for thread_id in inputs.identifiers(thread_ids, "thread_ids"):
-            yield from retrying(lambda: attempt(thread_id))  # noqa: B023
+        names = dict.fromkeys(inputs.identifiers(thread_ids, "thread_ids"))
+        yield from together(retrying(partial(attempt, name)) for name in names)
 
     def _delete_for_runs(self, run_ids: Sequence[inputs.Id]) -> Steps[None]:
         """Remove the checkpoints whose metadata has one of these values as `run_id`."""
         wanted = set(inputs.identifiers(run_ids, "run_ids"))
 
         def attempt(thread_id: str) -> Steps[None]:
-            log = yield from self._settled(thread_id)
+            log = yield from self._in_step(thread_id)
             yield from retention.remove_runs(log, wanted)
-            yield from self._settled(thread_id)
+            log = yield from self._in_step(thread_id)
+            left = [] if log.head else (yield from log.scan(ROOT, limit=1))
+            if log.header.format and not (log.head or left or log.header.namespaces):
+                yield from self._threads.erase(log, with_states=False)
+            self._threads.written(log)
 
-        found = yield from together(map(self._storage.threads_of_run, wanted))
-        for thread_id in set().union(*found):
-            yield from retrying(lambda: attempt(thread_id))  # noqa: B023
+        backend = self._threads.backend
+        found = yield from together(backend.read_index(index.run_name(id)) for id in wanted)
+        names = {entry.thread_id for entries in found for entry in entries}
+        yield from together(retrying(partial(attempt, name)) for name in names)
 
     def _copy_thread(self, source_thread_id: inputs.Id, target_thread_id: inputs.Id) -> Steps[None]:
         """Copy a thread's checkpoints and writes to a thread that has none."""
-        source_id = inputs.identifier(source_thread_id, "source_thread_id")
-        target_id = inputs.identifier(target_thread_id, "target_thread_id")
+        source = inputs.identifier(source_thread_id, "source_thread_id")
+        target = inputs.identifier(target_thread_id, "target_thread_id")
+        _, cipher = split_serde(self.serde)
+        copied = yield from copying.copy_thread(self._threads, source, target, cipher)
+        if copied:
+            yield from self._in_step(target)
 
-        def load() -> Steps[dict[str, list[Entry]]]:
-            source, _ = yield from self._storage.read(source_id, ROOT, None)
-            with source.exclusive():
-                shelves = yield from reading.survey(source)
-            yield from source.fill(
-                v for s in shelves.values() for e in s if e.record for v in e.values()
-            )
-            return shelves
-
-        shelves = yield from retrying(load)
-        if source_id == target_id or not any(shelves.values()):
-            return
-        _, head = yield from self._storage.read(target_id, ROOT, None)
-        if head is not None:
-            raise ValueError(f"thread {target_id!r} has checkpoints; delete it before copying")
-        yield from retrying(lambda: self._paste(shelves, target_id))
-        yield from self._settled(target_id)
-
-    def _paste(self, shelves: dict[str, builtins.list[Entry]], thread_id: str) -> Steps[None]:
-        target, _ = yield from self._storage.read(thread_id, ROOT, None)
-        if target.stamp:  # what an earlier attempt left
-            yield from self._storage.erase(thread_id, None)
-            target = yield from self._storage.open(thread_id)
-        with target.exclusive():
-            yield from target.paste(shelves)
-
-    def _settled(self, thread_id: str) -> Steps[ThreadLog]:
+    def _in_step(self, thread_id: str) -> Steps[ThreadLog]:
         """The thread as it is now, with its transcript brought into step if that can be done."""
-        log, _ = yield from self._storage.read(thread_id, ROOT, None, use=False)
-        if self._mirror:
-            yield from self._mirror.catch_up(self._codec, log)
+        log, _ = yield from self._threads.read(thread_id, use=False)
+        yield from self._hooks.catch_up(log.codec(self.serde), log)
         return log
-
-    def _unmirrored(self, log: ThreadLog) -> str | None:
-        """The id from which checkpoints must stay, as the transcript has yet to see them."""
-        if self._mirror is None or self._mirror.in_step(log):
-            return None
-        return self._mirror.position(log) or ""
 
     get_tuple, aget_tuple = twins(_get_tuple)
     put, aput = twins(_put)

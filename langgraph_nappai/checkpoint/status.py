@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,17 +12,22 @@ from typing import Any, get_args
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 
-from langgraph_nappai.checkpoint.codec import Codec
-from langgraph_nappai.checkpoint.records import ROOT, Entry, Record, Status, Writes
-from langgraph_nappai.checkpoint.storage import ThreadLog
-from langgraph_nappai.clock import date_of, ticks_at
-from langgraph_nappai.steps import Steps, together
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core.clock import date_of, ticks_at
+from langgraph_nappai.core.private import (
+    BRANCH_PREFIX,
+    HANDLED_ERROR_CHANNEL,
+    INPUT_CHANNEL,
+    JOIN_PREFIX,
+    NODE_PATH_PREFIX,
+)
+from langgraph_nappai.core.steps import Steps, together
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Status, Writes
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-INPUT = "__start__"
 _NULL_TASK = "00000000-0000-0000-0000-000000000000"
-_HANDLED = "__error_source_node__"  # written with an error that goes to an error handler
-_NODE_PATH = "~__pregel_pull, "
 # LangGraph records these as errors, but they stop a task from outside.
 _CANCELLED = re.compile(r"(CancelledError|GeneratorExit|KeyboardInterrupt|SystemExit)\(")
 _TIMED_OUT = re.compile(r"NodeTimeoutError\(")
@@ -55,7 +60,7 @@ def parse_status(status: str) -> Status:
 
 
 def is_trigger(channel: str) -> bool:
-    return channel.startswith(("branch:to:", "join:")) or channel in (INPUT, TASKS)
+    return channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)) or channel in (INPUT_CHANNEL, TASKS)
 
 
 def has_work(values: Mapping[str, Any]) -> bool:
@@ -66,7 +71,7 @@ def has_work(values: Mapping[str, Any]) -> bool:
         if channel == TASKS:
             if value:
                 return True
-        elif not channel.startswith("join:") or _is_complete(channel, value):
+        elif not channel.startswith(JOIN_PREFIX) or _is_complete(channel, value):
             return True
     return False
 
@@ -75,42 +80,42 @@ def _is_complete(join: str, arrived: Any) -> bool:
     """`join:a+b:c` starts c once both a and b have arrived."""
     if isinstance(arrived, tuple | list) and arrived and not isinstance(arrived[0], str):
         arrived = arrived[0]  # a deferred node's barrier also holds a flag
-    awaited = join.removeprefix("join:").rpartition(":")[0]
+    awaited = join.removeprefix(JOIN_PREFIX).rpartition(":")[0]
     return set("+".join(arrived).split("+")) == set(awaited.split("+"))
 
 
-def trouble_in(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
-    """Whether a task stopped short. Only `describe` can tell what that means for the thread."""
-    trouble: Status | None = None
+def how_it_stopped(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
+    """Whether a task stopped short. Only `thread_info` can tell what that means for the thread."""
+    stopped: Status | None = None
     if task_id != _NULL_TASK:
         for channel, _ in writes:
             if channel == ERROR:
                 return "error"
             if channel == INTERRUPT:
-                trouble = "interrupted"
-    return trouble
+                stopped = "interrupted"
+    return stopped
 
 
-def status_of(record: Record, entry: Entry) -> Status:
-    """A guess that reads nothing. It is exact only about whether the thread has finished."""
-    last = {writes.task_id: writes.trouble for writes in entry.writes}
-    if troubles := set(filter(None, last.values())):
-        return "error" if "error" in troubles else "interrupted"
-    return "pending" if record.scheduled or entry.children else "finished"
+def guess_status(entry: Entry) -> Status:
+    """This reads nothing, and is exact only about whether the thread has finished."""
+    last_attempts = {writes.task_id: writes.stopped for writes in entry.writes}.values()
+    if any(last_attempts):
+        return "error" if "error" in last_attempts else "interrupted"
+    return "finished" if entry.is_finished else "pending"
 
 
-def describe(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
+def thread_info(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
     """Describe a thread from its latest root entry, without opening its state."""
     entry = copy(entry)  # as it is now, whatever arrives while this waits
     record = entry.record
     assert record is not None
     status: Status = "finished"
-    progress = _Progress(_last_stamp([entry]))
-    if status_of(record, entry) != "finished":
+    progress = _Progress(entry.last_stamp)
+    if not entry.is_finished:
         progress = yield from _progress(codec, log, ROOT, entry)
         status = "error" if progress.errors else "interrupted" if progress.waiting else "pending"
     gathered = [record.thread_metadata] if record.thread_metadata else []
-    yield from log.fill(gathered)
+    yield from log.load_chunks(gathered, codec.cipher)
     return ThreadInfo(
         log.thread_id,
         status,
@@ -152,9 +157,9 @@ class _Task:
 
     def take(self, codec: Codec, writes: Writes) -> None:
         """Add the outcome of the next attempt."""
-        said = dict(codec.unpack_writes(writes.payload)) if writes.trouble else {}
+        said = dict(codec.unpack_writes(writes.payload)) if writes.stopped else {}
         answers = len(codec.load(said[RESUME])) if RESUME in said else 0
-        self.over, self.failed_at = not said or _HANDLED in said, 0
+        self.over, self.failed_at = not said or HANDLED_ERROR_CHANNEL in said, 0
         if self.over or answers > self.answers:
             self.waiting = {}
         if INTERRUPT in said:
@@ -178,12 +183,10 @@ class _Task:
         return any(schemas) and self.error_is(_INVALID)
 
 
-def _last_stamp(entries: Iterable[Entry]) -> int:
-    return max((one.stamp for e in entries for one in (e.record, *e.writes) if one), default=0)
-
-
 def _tasks(codec: Codec, log: ThreadLog, batches: Sequence[Writes]) -> Steps[list[_Task]]:
-    yield from log.fill([writes.payload for writes in batches if writes.trouble])
+    yield from log.load_chunks(
+        [writes.payload for writes in batches if writes.stopped], codec.cipher
+    )
     tasks: dict[str, _Task] = {}
     for writes in batches:
         task = tasks.setdefault(writes.task_id, _Task(writes.task_id, writes.task_path))
@@ -201,7 +204,7 @@ def _progress(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[_Pro
     }
     found = yield from together(_subgraph(codec, log, child, entry) for child in callers)
     calls = list(zip(callers.values(), found, strict=True))
-    progress = _Progress(max([_last_stamp([entry]), *(call.stamp for call in found)]))
+    progress = _Progress(max([entry.last_stamp, *(call.stamp for call in found)]))
     unclaimed = [call for caller, call in calls if caller is None]
     for task in tasks:
         own = [call for caller, call in calls if caller is task]
@@ -240,11 +243,13 @@ def _callers(log: ThreadLog, ns: str, entry: Entry, tasks: list[_Task]) -> dict[
     }
     # The namespace of a subgraph that keeps its state between calls names nodes, not tasks.
     here = _node_names(ns)
-    below = [name for name in log.namespaces if name.startswith(here) and ":" not in name]
+    below = [name for name in log.header.namespaces if name.startswith(here) and ":" not in name]
     nearer = tuple(map(_node_names, [*callers, *below])) if below else ()
     for name in below:
         if not name.startswith(nearer):
-            callers[name] = by_path.get(_NODE_PATH + name.removeprefix(here).partition("|")[0])
+            callers[name] = by_path.get(
+                NODE_PATH_PREFIX + name.removeprefix(here).partition("|")[0]
+            )
     return callers
 
 
@@ -254,18 +259,18 @@ def _node_names(ns: str) -> str:
 
 def _subgraph(codec: Codec, log: ThreadLog, ns: str, caller: Entry) -> Steps[_Progress]:
     if ":" in ns:
-        entries = yield from log.scan(ns, limit=1, fresh=True)
+        entries = yield from log.scan(ns, limit=1)
         if entries and not entries[0].visible:  # writes can arrive before their checkpoint
-            entries = yield from log.scan(ns, fresh=True)
+            entries = yield from log.scan(ns)
     else:
         # Ids grow with time, so this leaves out the subgraph's earlier calls.
-        entries = yield from log.scan(ns, bottom=caller.id, fresh=True)
+        entries = yield from log.scan(ns, bottom=caller.id)
     entries = [copy(entry) for entry in entries]
     head = next((entry for entry in entries if entry.visible), None)
     if head is None:
         return _Progress(0)
     progress = yield from _progress(codec, log, ns, head)
-    earlier = [writes for e in entries if e.id < head.id for writes in e.writes if writes.trouble]
+    earlier = [writes for e in entries if e.id < head.id for writes in e.writes if writes.stopped]
     for task in (yield from _tasks(codec, log, earlier)):
         progress.raised |= task.raised
     return progress

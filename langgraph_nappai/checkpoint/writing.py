@@ -7,37 +7,39 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
-from langgraph_nappai.checkpoint import ids, transcripts
-from langgraph_nappai.checkpoint.codec import Codec, may_borrow
+from langgraph_nappai.checkpoint import deletion, ids, retention, transcript_channel
+from langgraph_nappai.checkpoint.locks import Hold
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
-from langgraph_nappai.checkpoint.pieces import Value
 from langgraph_nappai.checkpoint.reading import ancestry
-from langgraph_nappai.checkpoint.records import ROOT, Place, Record, Writes
-from langgraph_nappai.checkpoint.runs import Run, deleted
-from langgraph_nappai.checkpoint.status import INPUT, has_work, trouble_in
-from langgraph_nappai.checkpoint.storage import Hold, ThreadLog
-from langgraph_nappai.errors import MissingCheckpointError
-from langgraph_nappai.steps import Steps
+from langgraph_nappai.checkpoint.runs import Run
+from langgraph_nappai.checkpoint.status import has_work, how_it_stopped, is_trigger
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import MissingCheckpointError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Channels, Place, Record, Writes
+from langgraph_nappai.format.values import Target, Value
 
 
-class Put(NamedTuple):
+class PutRequest(NamedTuple):
     ns: str
     parent_id: str | None
     checkpoint: Checkpoint
     metadata: dict[str, Any]
     passed: dict[str, Any]  # what the caller's config adds to the thread's metadata
     new_versions: ChannelVersions
+    keep_last: int | None = None
     run: Run | None = None
     hold: Hold | None = None
 
 
-class PutWrites(NamedTuple):
+class WritesRequest(NamedTuple):
     ns: str
     id: str
     writes: Sequence[tuple[str, Any]]
     task_id: str
     task_path: str
-    callers: dict[str, str] | None  # the checkpoint of each enclosing namespace
     run: Run | None
     hold: Hold | None
 
@@ -48,136 +50,116 @@ def missing(thread_id: str, id: str) -> MissingCheckpointError:
     )
 
 
-def store_checkpoint(codec: Codec, log: ThreadLog, put: Put) -> Steps[tuple[Record, set[str]]]:
+def store_checkpoint(
+    codec: Codec, log: ThreadLog, put: PutRequest
+) -> Steps[tuple[Record, set[str]]]:
     """Store a checkpoint; also return the channels that at most append to the parent's."""
-    ns, parent_id, checkpoint, metadata, passed, new_versions, run, hold = put
-    anchor = _anchor(ns, metadata.get("parents")) if ns else None
+    ns, parent_id, checkpoint, metadata, passed, _, keep_last, run, hold = put
+    id = checkpoint["id"]
+    caller = _caller(ns, metadata.get("parents")) if ns else None
+    yield from deletion.refuse_if_deleted(log, run, (ns, parent_id) if parent_id else caller)
+    parent = (yield from _parent(codec, log, put, parent_id)) if parent_id else None
+    channels, appended = yield from _channels(codec, log, put, parent)
+    body: dict[str, Any] = dict(checkpoint)
+    del body["id"], body["channel_values"], body["channel_versions"]
+    run_id = metadata.get("run_id")
+    thread_metadata = log.head.thread_metadata if log.head and not ns else None
+    if (passed or thread_metadata) and not ns:
+        thread_metadata = yield from _merge_metadata(codec, log, thread_metadata, passed)
+    hide = (yield from retention.beyond_last(log, keep_last, id)) if keep_last else ()
+    fence = hold.fence(log) if hold else None
+    record = Record(
+        id,
+        parent_id or None,
+        log.next_stamp(max(now(), ids.time_of(id))),
+        codec.pack(body),
+        codec.pack(metadata),
+        channels,
+        _delta_depths(metadata, parent, channels),
+        caller,
+        None if run_id is None else str(run_id),
+        has_work(checkpoint["channel_values"]),
+        thread_metadata,
+        fence and fence.grant,
+        fence.stamp if fence else 0,
+    )
+    yield from log.add_checkpoint(ns, record, parent, codec.cipher, fence, hide)
+    if hold:
+        hold.fence(log)  # a write that was held up for long must not pass for stored
     if run is not None:
-        run.check(log)
-    elif anchor is not None:
-        yield from _refuse_if_deleted(log, *anchor)
-    parent = None
-    if parent_id:
-        entry = yield from log.recall(ns, parent_id)
-        parent = entry.visible if entry else None
-        if parent is None:
-            _check_orphan(log, put, parent_id)
-        else:
-            _check_order(checkpoint["id"], parent_id)
-            yield from log.fill(parent.values())
+        run.has_begun, run.log = True, None
+    return record, appended
 
-    codec, lent = codec.within(ns), {}
-    builds_on = (ns, parent_id) if parent and parent_id else None
-    if (caller := _caller(ns, anchor)) and metadata.get("step") in (-1, 0):
-        lent = yield from _lent(log, caller)
-        if lent and not log.lends_freely:
-            builds_on = builds_on or caller
 
-    before = parent.channels if parent else {}
-    values = checkpoint["channel_values"]
-    channels: dict[str, tuple[Any, Value | None]] = {}
+def store_writes(codec: Codec, log: ThreadLog, request: WritesRequest) -> Steps[None]:
+    ns, id, writes, task_id, task_path, run, hold = request
+    is_old = id <= (log.header.deleted_up_to or "")
+    yield from deletion.refuse_if_deleted(log, run, (ns, id) if is_old else None)
+    payload = codec.pack_writes(writes, ns)
+    fence, stopped = hold.fence(log) if hold else None, how_it_stopped(writes, task_id)
+    batch = Writes(
+        log.next_stamp(now()), task_id, task_path, stopped, payload, fence and fence.grant
+    )
+    yield from log.add_writes(ns, id, batch, codec.cipher, put_follows=run is not None)
+
+
+def _parent(codec: Codec, log: ThreadLog, put: PutRequest, parent_id: str) -> Steps[Record | None]:
+    generation = log.chunks.generation
+    entry = yield from log.recall(put.ns, parent_id)
+    parent, id = entry and entry.visible, put.checkpoint["id"]
+    if parent is None:
+        _check_orphan(log, put, parent_id)
+        return None
+    if id <= parent_id and ids.is_time_ordered(id) and ids.is_time_ordered(parent_id):
+        raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
+    yield from log.share(parent.values(), codec.cipher, generation)
+    return parent
+
+
+def _channels(
+    codec: Codec, log: ThreadLog, put: PutRequest, parent: Record | None
+) -> Steps[tuple[Channels, set[str]]]:
+    ns, checkpoint, new_versions = put.ns, put.checkpoint, put.new_versions
+    before, values = parent.channels if parent else {}, checkpoint["channel_values"]
+    channels: Channels = {}
     appended = set()
     for name, version in checkpoint["channel_versions"].items():
         old = before.get(name)
         if old is not None and old[0] == version and name not in new_versions:
             channels[name] = old
             appended.add(name)
-        elif name not in values:
-            channels[name] = (version, None)
-        elif isinstance(given := values[name], transcripts.TYPES):
-            value = yield from transcripts.write(
-                codec, log, ns, checkpoint["id"], parent, given, name in new_versions
-            )
-            channels[name] = (version, value)
-        elif name == INPUT:
-            own = {channel: value for channel, (_, value) in before.items() if value}
-            channels[name] = (version, codec.pack_input(given, lent | own))
-        elif name in lent and not (old and old[1]):
-            channels[name] = (version, codec.pack_channel(given, lent[name])[0])
+            continue
+        if name not in values:
+            channels[name] = version, None
+            continue
+        given, is_state = values[name], not is_trigger(name)
+        previous = old[1] if old and is_state else None
+        if parent and parent.delta_depths and name in parent.delta_depths:
+            previous = yield from _last_snapshot(codec, log, ns, parent, name)
+        target = Target(f"{ns}|{name}", previous, is_state and ":" not in ns)
+        if isinstance(given, transcript_channel.TYPES):
+            where = (ns, checkpoint["id"], parent, name in new_versions)
+            value = yield from transcript_channel.write(codec, log, *where, given, target)
         else:
-            previous = old and old[1]
-            if parent and parent.replays and name in parent.replays:
-                # A delta channel's snapshot shares with the snapshot before it.
-                seeds, _ = yield from ancestry(log, ns, parent, [name])
-                yield from log.fill(seeds.values())
-                previous = seeds.get(name)
-            value, only_grew = codec.pack_channel(given, previous)
-            channels[name] = (version, value)
+            value, only_grew = codec.pack_channel(given, target)
             if only_grew:
                 appended.add(name)
-
-    body: dict[str, Any] = dict(checkpoint)
-    del body["id"], body["channel_values"], body["channel_versions"]
-    run_id = metadata.get("run_id")
-    gathered = log.head.thread_metadata if log.head and not ns else None
-    if (passed or gathered) and not ns:
-        gathered = yield from _gather(codec, log, gathered, passed)
-    fence = hold.fence(log) if hold else None
-    record = Record(
-        checkpoint["id"],
-        parent_id or None,
-        log.next_stamp(ids.time_of(checkpoint["id"])),
-        codec.pack(body),
-        codec.pack(metadata),
-        channels,
-        _replays(metadata, parent, channels),
-        anchor,
-        None if run_id is None else str(run_id),
-        has_work(values),
-        gathered,
-        fence and fence.grant,
-        fence.stamp if fence else 0,
-    )
-    log.next_fence = fence
-    yield from log.add_checkpoint(ns, record, parent, builds_on)
-    if hold:
-        hold.fence(log)  # a write that was held up for long must not pass for stored
-    if run is not None:
-        run.involved = True
-    return record, appended
+        channels[name] = version, value
+    return channels, appended
 
 
-def store_writes(codec: Codec, log: ThreadLog, put: PutWrites) -> Steps[None]:
-    ns, id, writes, task_id, task_path, callers, run, hold = put
-    lent = {}
-    if any(may_borrow(value) for _, value in writes):
-        lent = yield from _lent(log, _caller(ns, _anchor(ns, callers)), (ns, id))
-    payload = codec.within(ns).pack_writes(writes, lent)
-    fence, trouble = hold.fence(log) if hold else None, trouble_in(writes, task_id)
-    batch = Writes(log.next_stamp(), task_id, task_path, trouble, payload, fence and fence.grant)
-    if run is not None:
-        run.check(log)
-    else:
-        yield from _refuse_if_deleted(log, ns, id)
-    yield from log.add_writes(ns, id, batch, run is not None)
+def _last_snapshot(
+    codec: Codec, log: ThreadLog, ns: str, parent: Record, name: str
+) -> Steps[Value | None]:
+    """A delta channel's snapshot shares with the snapshot before it."""
+    generation = log.chunks.generation
+    seeds, _ = yield from ancestry(log, ns, parent, [name])
+    yield from log.share(seeds.values(), codec.cipher, generation)
+    return seeds.get(name)
 
 
-def _caller(ns: str, anchor: Place | None) -> Place | None:
-    """The anchor, if this subgraph call is sure to go before it does."""
-    return anchor if anchor and all(":" in call for call in ns.split("|")) else None
-
-
-def _lent(log: ThreadLog, *places: Place | None) -> Steps[dict[str, Value]]:
-    """The values of those of these checkpoints that are stored. Each outlives its borrowers."""
-    records = [log.head] if log.lends_freely else []
-    for place in filter(None, places):
-        entry = yield from log.recall(*place)
-        records.append(entry and entry.visible)
-    lent = {name: value for r in records if r for name, (_, value) in r.channels.items() if value}
-    yield from log.fill(lent.values())
-    return lent
-
-
-def _refuse_if_deleted(log: ThreadLog, ns: str, id: str) -> Steps[None]:
-    if log.deleted_up_to and id <= log.deleted_up_to and not (yield from log.recall(ns, id)):
-        raise deleted(log.thread_id)
-
-
-def _check_orphan(log: ThreadLog, put: Put, parent_id: str) -> None:
+def _check_orphan(log: ThreadLog, put: PutRequest, parent_id: str) -> None:
     """A put without its parent is stored whole, unless it needed what the parent had."""
-    marker = log.deleted_up_to
-    if put.run is None and marker and (parent_id <= marker or log.head is None):
-        raise deleted(log.thread_id)
     step, source = put.metadata.get("step"), put.metadata.get("source")
     began_empty = step == -1 or (step, source) == (0, "update")
     counters = put.metadata.get(DELTA_COUNTERS, ())
@@ -186,12 +168,7 @@ def _check_orphan(log: ThreadLog, put: Put, parent_id: str) -> None:
         raise missing(log.thread_id, parent_id)
 
 
-def _check_order(id: str, parent_id: str) -> None:
-    if id <= parent_id and ids.is_time_ordered(id) and ids.is_time_ordered(parent_id):
-        raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
-
-
-def _anchor(ns: str, callers: dict[str, str] | None) -> Place | None:
+def _caller(ns: str, callers: dict[str, str] | None) -> Place | None:
     """The checkpoint that called a subgraph. One that keeps its state between calls has none."""
     callers = callers or {}
     enclosing = [caller for caller in callers if caller == ROOT or ns.startswith(caller + "|")]
@@ -201,12 +178,12 @@ def _anchor(ns: str, callers: dict[str, str] | None) -> Place | None:
     return caller, callers[caller]
 
 
-def _replays(
-    metadata: dict[str, Any], parent: Record | None, channels: dict[str, tuple[Any, Value | None]]
+def _delta_depths(
+    metadata: dict[str, Any], parent: Record | None, channels: Channels
 ) -> dict[str, int] | None:
     """The delta channels whose value must be replayed from ancestors."""
     counters = metadata.get(DELTA_COUNTERS)
-    inherited = parent.replays if parent else None
+    inherited = parent.delta_depths if parent else None
     if not counters and not inherited:
         return None
     # Older LangGraph leaves the counters out of an update_state.
@@ -217,12 +194,12 @@ def _replays(
     } or None
 
 
-def _gather(
-    codec: Codec, log: ThreadLog, gathered: Value | None, passed: dict[str, Any]
+def _merge_metadata(
+    codec: Codec, log: ThreadLog, stored: Value | None, passed: dict[str, Any]
 ) -> Steps[Value | None]:
-    if gathered is None:
+    if stored is None:
         return codec.pack(passed)
-    yield from log.fill([gathered])
-    known = codec.unpack(gathered) if passed else {}
+    yield from log.load_chunks([stored], codec.cipher)
+    known = codec.unpack(stored) if passed else {}
     merged = known | passed
-    return gathered if merged == known else codec.pack(merged)
+    return stored if merged == known else codec.pack(merged)

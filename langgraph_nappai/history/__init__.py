@@ -1,1 +1,1 @@
-"""The rules of a transcript. Nothing here does I/O; storage is asked through `storage`."""
+"""The rules of a transcript. They reach storage only through `backend.ChatBackend`."""

@@ -7,9 +7,9 @@ import time
 from collections import OrderedDict
 from uuid import UUID
 
+from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.history.rows import RowIds
 from langgraph_nappai.history.session import Clock, Session
-from langgraph_nappai.steps import Steps
 
 _RETRY_WINDOW = 600  # seconds
 _FAILURES_REMEMBERED = 1000

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langgraph_nappai import inputs
-from langgraph_nappai.clock import date_of
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import date_of
+from langgraph_nappai.core.steps import DONE, Closing, Steps, paged_twins, run, twins
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.attempts import Attempts
+from langgraph_nappai.history.backend import ChatBackend, Row
 from langgraph_nappai.history.session import Clock, Session, audit
-from langgraph_nappai.history.storage import ChatStorage, Row
 from langgraph_nappai.history.window import StartOn, recent_messages, starts_turn
-from langgraph_nappai.steps import Closing, Steps, paged_twins, run, twins
 
 
 def _session_id(given: object) -> str:
@@ -34,9 +34,9 @@ def _opened(session: Session, page: list[Row]) -> list[BaseMessage]:
 class ChatHistory(BaseChatMessageHistory):
     """The messages of one session, oldest first. A chat memory makes it."""
 
-    def __init__(self, session: Session, attempts: Attempts) -> None:
+    def __init__(self, session: Session, memory: ChatMemory) -> None:
         self._session = session
-        self._attempts = attempts
+        self._memory = memory
         self._just_read: dict[Session, Clock] = {}
 
     def __repr__(self) -> str:
@@ -100,20 +100,28 @@ class ChatHistory(BaseChatMessageHistory):
             given.append(bodies[-1] if message is one else rows.encode(message, label))
             named = named and bool(message.id)
         if bodies:
+            yield from self._complete(session)
             clock = self._just_read.pop(session, None)
-            yield from self._attempts.append(session, bodies, given, named, clock)
+            yield from self._memory._attempts.append(session, bodies, given, named, clock)
 
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
+        yield from self._complete(self._session)
         newest = yield from self._session.stamps(1, None)
         return next((date_of(id.time) for id in newest), None)
 
     def _clear(self) -> Steps[None]:
         """Erase the session."""
         self._just_read = {}
-        return self._session.clear()
+        yield from self._complete(self._session)
+        yield from self._session.clear()
+
+    def _complete(self, session: Session) -> Steps[None]:
+        write = self._memory._unwritten.get(session.id)
+        return write() if write else DONE
 
     def _newest(self, session: Session, limit: int | None) -> Steps[list[Row]]:
+        yield from self._complete(session)
         page = yield from session.rows(limit)
         clock = Clock(page[0].id.time, page[0].written) if page else Clock(0, 0)
         self._just_read = {session: clock}
@@ -127,15 +135,17 @@ class ChatHistory(BaseChatMessageHistory):
 
 
 class ChatMemory(Closing):
-    def __init__(self, storage: ChatStorage, skip_unreadable: bool) -> None:
-        self._storage = storage
+    def __init__(self, backend: ChatBackend, skip_unreadable: bool) -> None:
+        self._backend = backend
         self._skip_unreadable = inputs.flag(skip_unreadable, "skip_unreadable")
         self._attempts = Attempts()
+        # For sessions whose latest messages a checkpointer still holds, what writes them.
+        self._unwritten: dict[str, Callable[[], Steps[None]]] = {}
 
     def __call__(self, session_id: inputs.Id) -> ChatHistory:
         """The history of a session. This does no I/O."""
         id = _session_id(session_id)
-        return ChatHistory(Session(self._storage, id, self._skip_unreadable), self._attempts)
+        return ChatHistory(Session(self._backend, id, self._skip_unreadable), self)
 
     def _sessions(self) -> Iterator[Steps[list[str]]]:
         """The ids of all sessions, lazily and in no particular order."""
@@ -143,8 +153,8 @@ class ChatMemory(Closing):
 
         def page() -> Steps[list[str]]:
             nonlocal cursor
-            ids, cursor = yield from self._storage.sessions(cursor)
-            audit(self._storage, "list", None)
+            ids, cursor = yield from self._backend.sessions(cursor)
+            audit(self._backend, "list", None)
             return ids
 
         yield page()
@@ -152,6 +162,6 @@ class ChatMemory(Closing):
             yield page()
 
     def _close(self) -> Steps[None]:
-        return self._storage.close()
+        return self._backend.close()
 
     sessions, asessions = paged_twins(_sessions)

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 
-from langgraph_nappai import inputs
+from langgraph_nappai.core import inputs
 from langgraph_nappai.history.window import recent_messages
 
 

@@ -10,7 +10,7 @@ import json
 from uuid import UUID
 
 from langgraph_nappai.history import parts, rows
-from langgraph_nappai.history.storage import Row
+from langgraph_nappai.history.backend import Row
 
 _PIECE = 1024 * 1024  # bytes
 _OPENING = '{"pieces": '

@@ -14,10 +14,10 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
 
-from langgraph_nappai.clock import now, ticks_at
-from langgraph_nappai.errors import UnreadableMessageError
-from langgraph_nappai.history.storage import Row
-from langgraph_nappai.paths import culprit
+from langgraph_nappai.core.clock import now, ticks_at
+from langgraph_nappai.core.errors import UnreadableMessageError
+from langgraph_nappai.core.paths import culprit
+from langgraph_nappai.history.backend import Row
 
 LARGEST_MESSAGE = 32 * 1024 * 1024  # bytes of JSON
 LARGEST_ROW = 4 * 1024 * 1024  # Astra DB takes values of up to 5 MB

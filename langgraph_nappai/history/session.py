@@ -9,11 +9,11 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
-from langgraph_nappai.clock import now
-from langgraph_nappai.errors import UnreadableMessageError
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import UnreadableMessageError
+from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.history import overflow, rows
-from langgraph_nappai.history.storage import Change, ChatStorage, Row
-from langgraph_nappai.steps import Steps, together
+from langgraph_nappai.history.backend import Change, ChatBackend, Row
 
 logger = logging.getLogger("langgraph_nappai")
 _audit_log = logging.getLogger("langgraph_nappai.audit")
@@ -21,9 +21,9 @@ _PAGE_BYTES = 4 * 1024 * 1024
 _FIRST_PAGE, _LARGEST_PAGE = 100, 1000  # rows
 
 
-def audit(storage: ChatStorage, action: str, session_id: str | None) -> None:
+def audit(backend: ChatBackend, action: str, session_id: str | None) -> None:
     if _audit_log.isEnabledFor(logging.INFO):
-        role, table = storage.describe()
+        role, table = backend.role_and_table()
         facts = {"role": role, "action": action, "table": table, "session_id": session_id}
         _audit_log.info("role=%r action=%s table=%s session=%r", *facts.values(), extra=facts)
 
@@ -47,41 +47,41 @@ class Transcript(Protocol):
 
 
 class Session:
-    def __init__(self, storage: ChatStorage, id: str, skip_unreadable: bool) -> None:
+    def __init__(self, backend: ChatBackend, id: str, skip_unreadable: bool) -> None:
         self.id = id
-        self._storage = storage
+        self._backend = backend
         self._skip_unreadable = skip_unreadable
         self._pieces: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
 
     def renamed(self, id: str) -> Session:
-        return Session(self._storage, id, self._skip_unreadable)
+        return Session(self._backend, id, self._skip_unreadable)
 
     def identity(self, fresh: bool = False) -> Steps[str]:
-        return self._storage.identity(fresh)
+        return self._backend.identity(fresh)
 
     def rows(self, limit: int | None = None, before: UUID | None = None) -> Steps[list[Row]]:
         """Newest first. Each page is sized by the largest row of the one before."""
         found: list[Row] = []
         size = _FIRST_PAGE
         while size := size if limit is None else min(size, limit - len(found)):
-            page = yield from self._storage.rows(self.id, size, before)
+            page = yield from self._backend.rows(self.id, size, before)
             found += page
             if len(page) < size:
                 break
             largest = max(len(row.body or "") for row in page)
             size, before = min(_PAGE_BYTES // (largest + 1) + 1, _LARGEST_PAGE), page[-1].id
-        audit(self._storage, "read", self.id)
+        audit(self._backend, "read", self.id)
         return (yield from self._with_pieces(found))
 
     def oldest(self) -> Steps[list[Row]]:
-        found = yield from self._storage.oldest(self.id)
+        found = yield from self._backend.oldest(self.id)
         return (yield from self._with_pieces(found))
 
     def _with_pieces(self, found: list[Row]) -> Steps[list[Row]]:
         for index, row in enumerate(found):
             if ids := overflow.piece_ids(row):
                 self._pieces[row.id] = ids
-                pieces = yield from together((self._storage.mark(self.id, id) for id in ids), 4)
+                pieces = yield from together((self._backend.mark(self.id, id) for id in ids), 4)
                 if all(piece and piece.body for piece in pieces):
                     found[index] = row._replace(body="".join(piece.body for piece in pieces))
                 else:
@@ -89,17 +89,17 @@ class Session:
         return found
 
     def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
-        return self._storage.stamps(self.id, limit, since)
+        return self._backend.stamps(self.id, limit, since)
 
     def load(self) -> Steps[tuple[list[Row], list[Row], int]]:
         """All rows, all marks, and the time that a write must exceed."""
         found = yield from self.rows()
         # A change to marks also rewrites the newest row, so one that this misses shows later.
         if found:
-            marks = yield from self._storage.marks(self.id)
+            marks = yield from self._backend.marks(self.id)
             return found, marks, max(row.written for row in (*found, *marks))
         # The table may be a new one, in which an empty session is no sign of a clear.
-        cleared, _ = yield from together([self._storage.cleared_at(self.id), self.identity(True)])
+        cleared, _ = yield from together([self._backend.cleared_at(self.id), self.identity(True)])
         return [], [], cleared
 
     def clock(self) -> Steps[Clock]:
@@ -114,7 +114,7 @@ class Session:
         if clock.ticks:
             return (yield from write(at))
         # An empty session may have been cleared by a clock ahead of ours, which buries this.
-        _, cleared = yield from together([write(at), self._storage.cleared_at(self.id)])
+        _, cleared = yield from together([write(at), self._backend.cleared_at(self.id)])
         if cleared > at:
             yield from write(cleared + 1)
 
@@ -122,29 +122,29 @@ class Session:
         added, edited = ([*map(overflow.split, some)] for some in (change.added, change.edited))
         marks = [*(piece for _, pieces in (*added, *edited) for piece in pieces), *change.marks]
         stored = Change([row for row, _ in added], [row for row, _ in edited], marks)
-        yield from self._storage.write(self.id, stored)
+        yield from self._backend.write(self.id, stored)
         for row in (*stored.added, *stored.edited):
             ids = overflow.piece_ids(row)
             # What an edit took out of a message must not stay behind in its old pieces.
             if old := [id for id in self._pieces.get(row.id, ()) if id not in ids]:
                 blanks = [Row(id, "", row.written) for id in old]
-                yield from self._storage.write(self.id, Change(marks=blanks))
+                yield from self._backend.write(self.id, Change(marks=blanks))
             if ids or old:
                 self._pieces[row.id] = ids
-        audit(self._storage, "write", self.id)
+        audit(self._backend, "write", self.id)
 
     def clear(self) -> Steps[None]:
         stamps, marks, cleared = yield from together(
             [
                 self.stamps(None, None),
-                self._storage.marks(self.id),
-                self._storage.cleared_at(self.id),
+                self._backend.marks(self.id),
+                self._backend.cleared_at(self.id),
             ]
         )
         latest = max([cleared, *stamps.values(), *(mark.written for mark in marks)])
         # The margin also buries the next writes of a graph run that began before this clear.
-        yield from self._storage.clear(self.id, max(now(), latest + 100))
-        audit(self._storage, "clear", self.id)
+        yield from self._backend.clear(self.id, max(now(), latest + 100))
+        audit(self._backend, "clear", self.id)
 
     def decode(self, found: Iterable[Row]) -> list[tuple[Row, BaseMessage]]:
         decoded = []

@@ -15,7 +15,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from langgraph_nappai import inputs
+from langgraph_nappai.core import inputs
 from langgraph_nappai.history.rows import as_message
 
 M = TypeVar("M")

@@ -8,7 +8,7 @@ from cassandra import ConsistencyLevel, policies
 from cassandra.cluster import EXEC_PROFILE_DEFAULT
 
 from langgraph_nappai import CassandraChatMemory, CassandraCredential
-from langgraph_nappai.cassandra import cluster_args
+from langgraph_nappai.backends.cassandra.connection import cluster_args
 
 LOCAL = CassandraCredential("127.0.0.1")
 DATABASE = uuid.UUID("0f8fad5b-d9cb-469f-a165-70867728950e")

@@ -24,8 +24,8 @@ from langgraph_nappai import (
     CassandraCredential,
     StorageError,
 )
-from langgraph_nappai.cassandra import database
-from langgraph_nappai.steps import run
+from langgraph_nappai.backends.cassandra.connection import database
+from langgraph_nappai.core.steps import run
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port, session_of
 from tests.support.tables import scratch_keyspace, watching

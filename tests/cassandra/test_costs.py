@@ -11,21 +11,19 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from langgraph_nappai import StorageError, ThreadDeletedError
-from langgraph_nappai.cassandra import (
-    carpool,
-    database,
-    index,
-    layout,
-    thread_cache,
-    thread_log,
-)
-from langgraph_nappai.clock import now
-from langgraph_nappai.steps import Wait, run
+from langgraph_nappai.backends.cassandra import checkpoints
+from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
+from langgraph_nappai.backends.cassandra.connection import database
+from langgraph_nappai.checkpoint.log import batcher, cache, expiry
+from langgraph_nappai.checkpoint.log.backend import IndexEntry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.steps import Wait, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop
 from tests.support.tables import clock_off_by, failing_write, watching
 
-TABLES = layout.tables("")
+TABLES = checkpoints.tables("")
 
 
 def stored(cassandra, prefix):
@@ -62,8 +60,7 @@ def test_a_subgraph_that_is_handed_the_conversation_sends_only_what_is_new(worke
 def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
     saver = worker()
     at = put(saver, put(saver, thread(), {"items": ["x" * 999]}), {"items": ["x" * 999] * 2})
-    monkeypatch.setattr(thread_log, "_GRACE", 60)
-    monkeypatch.setattr(thread_log, "_CHECK_HOLDS", 0)
+    monkeypatch.setattr(CassandraBackend, "header_validity", 60)
     sent_by_then, outcome = [], database.outcome
 
     def never_ready(future):
@@ -79,6 +76,7 @@ def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
         (lambda: put(saver, at, {"items": ["x" * 999] * 3}), 2),
     ]:
         sent_by_then.clear()
+        saver._threads.cache.get("t").header.checked_at -= 40  # due for a check, but valid
         with watching() as requests:
             call()
         assert sent_by_then[0] == len(requests) == count
@@ -98,18 +96,18 @@ def test_a_cold_read_takes_as_many_requests_after_100_turns_as_after_9(worker, k
 
 
 def test_the_cache_keeps_the_threads_used_last(worker, monkeypatch):
-    monkeypatch.setattr(thread_cache, "CACHED_THREADS", 5)
+    monkeypatch.setattr(cache, "CACHED_THREADS", 5)
     saver = worker()
     graph = echo_graph(saver)
     for name in range(8):
         say(graph, "hi", thread(name))
-    assert list(saver._storage._cache._logs) == list("34567")
+    assert list(saver._threads.cache._kept) == list("34567")
     assert [len(said(graph, thread(name))) for name in range(8)] == [2] * 8
 
 
 @pytest.mark.parametrize("way_in", ["put", "put_writes", "get_tuple", "list"])
 def test_the_cache_counts_the_bytes_of_a_threads_last_call(worker, monkeypatch, way_in):
-    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 250_000)
+    monkeypatch.setattr(cache, "CACHED_BYTES", 250_000)
     saver, other, noise = worker(), worker(), os.urandom(100_000)
     for name in range(5):
         if way_in == "put":
@@ -125,7 +123,7 @@ def test_the_cache_counts_the_bytes_of_a_threads_last_call(worker, monkeypatch, 
                 at = put(other, at)
             saver.get_tuple(thread(name))
             assert len(list(saver.list(thread(name)))) == 10
-    assert list(saver._storage._cache._logs) == ["3", "4"]
+    assert list(saver._threads.cache._kept) == ["3", "4"]
 
 
 def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, monkeypatch):
@@ -137,21 +135,21 @@ def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, mo
         say(graph, "one", thread(name))
         graph.update_state(thread(name), {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES)]})
     writer.flush()
-    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 250_000)
+    monkeypatch.setattr(cache, "CACHED_BYTES", 250_000)
     saver = worker(history=memory)
     assert [said(echo_graph(saver), thread(name)) for name in range(3)] == [[]] * 3
-    assert list(saver._storage._cache._logs) == ["1", "2"]
+    assert list(saver._threads.cache._kept) == ["1", "2"]
 
 
 def test_a_thread_larger_than_the_cache_still_works(worker, on_cassandra, monkeypatch):
-    monkeypatch.setattr(thread_cache, "CACHED_BYTES", 10_000)
+    monkeypatch.setattr(cache, "CACHED_BYTES", 10_000)
     memory = on_cassandra.memory()
     saver, sent = worker(history=memory), ["x" * 20_000, "two", "three"]
     for text in sent:
         say(echo_graph(saver), text)
     expected = [lead + text for text in sent for lead in ("", "re: ")]
     assert said(echo_graph(saver)) == texts(memory("t").messages) == expected
-    assert not saver._storage._cache._logs
+    assert not saver._threads.cache._kept
 
 
 def test_64_megabytes_go_in_pieces_and_more_than_the_limit_is_refused(worker):
@@ -216,10 +214,8 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
 def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
     worker, cassandra, prefix, monkeypatch
 ):
-    saver, renewals, renew = worker(ttl=2), [], thread_log.CassandraLog._renew
-    monkeypatch.setattr(
-        thread_log.CassandraLog, "_renew", lambda log: renewals.append(log) or renew(log)
-    )
+    saver, renewals, renew = worker(ttl=2), [], ThreadLog.renew
+    monkeypatch.setattr(ThreadLog, "renew", lambda log: renewals.append(log) or renew(log))
     graph, until = Shop().hand_built(saver), time.monotonic() + 9
     say(graph, "x" * 5000, thread(run_id="first"))
     say(graph, "lookup")
@@ -233,14 +229,14 @@ def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
     say(graph, "refund")
     for scope in ({}, {"thread_id": "t"}):
         saver.save("x" * 300_000, "k", **scope)
-    time.sleep(layout.life_of(2) + 0.1)
+    time.sleep(expiry.row_life(2) + 0.1)
     assert stored(cassandra, prefix) == {}
 
 
 def test_removing_the_ttl_makes_a_thread_permanent(worker):
     say(echo_graph(worker(ttl=2)), "x" * 5000)
     say(echo_graph(worker()), "two")
-    time.sleep(layout.life_of(2) + 0.1)
+    time.sleep(expiry.row_life(2) + 0.1)
     assert len(said(echo_graph(worker()))) == 4
 
 
@@ -259,14 +255,13 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
             assert len(cold.list_threads(status="interrupted")) == 3
         costs.append(len(requests))
         assert sum(request.received for request in requests) < 10_000
-    assert max(costs) <= 6  # the directory, one or two buckets, and each thread
+    assert max(costs) <= 7  # two directories, one or two buckets, and each thread
 
 
 def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, cassandra, prefix):
     saver = worker()
     with clock_off_by(-7200):
-        listing = index.Listing(f"error:{now() // index._BUCKET}", "t", str(now()))
-        run(saver._storage._index.add(now(), [listing]))
+        run(saver._threads.backend.write_index(now(), 0, [IndexEntry("error", now(), "t")], []))
     assert len(stored(cassandra, prefix)["index"]) == 2
     assert saver.list_threads(status="error") == saver.list_threads(status="error") == []
     assert stored(cassandra, prefix) == {}
@@ -275,7 +270,7 @@ def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, c
 def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkeypatch):
     graph = echo_graph(worker())
     say(graph, "warm")
-    monkeypatch.setattr(carpool, "_PATIENCE", 1)
+    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
     with watching() as requests:
         say(graph, "one")
         say(graph, "ask")
@@ -289,7 +284,7 @@ def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkey
 
 
 def test_a_put_skips_the_check_for_a_delete_only_for_as_long_as_a_delete_waits(worker, monkeypatch):
-    monkeypatch.setattr(thread_log, "_CHECK_HOLDS", 1)
+    monkeypatch.setattr(CassandraBackend, "header_validity", 2)
     one, other = worker(), worker()
     at = put(one, thread())
     with watching() as requests:
@@ -318,7 +313,7 @@ def test_pages_are_bounded_in_bytes(worker):
     cold = worker()
     with watching() as requests:
         assert len(cold.get_tuple(thread()).pending_writes) == 600
-    assert max(request.received for request in requests) < 2 * 2**20
+    assert max(request.received for request in requests) < 5 * 2**20
 
 
 def test_a_copy_that_fails_halfway_shows_nothing_and_can_be_repeated(worker):

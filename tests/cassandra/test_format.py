@@ -25,7 +25,8 @@ from langgraph_nappai import (
     InMemoryCheckpointer,
     StorageError,
 )
-from langgraph_nappai.cassandra import layout
+from langgraph_nappai.backends.cassandra import checkpoints
+from langgraph_nappai.format import layout, records
 from tests.support.graphs import TranscriptChannel, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
 from tests.support.server import free_port
@@ -72,7 +73,7 @@ def cell_from_json(value):
 
 
 def test_the_current_format_has_a_dump(worker, on_cassandra, cassandra, prefix):
-    path = DUMPS / f"format_{layout.FORMAT}.json"
+    path = DUMPS / f"format_{records.FORMAT}.json"
     if not path.exists():
         fill(worker, on_cassandra.memory(f"{prefix}_chat"))
         with worker().lock("held"):
@@ -82,7 +83,7 @@ def test_the_current_format_has_a_dump(worker, on_cassandra, cassandra, prefix):
             }
         path.write_text(json.dumps(dump, default=cell_to_json, indent=0) + "\n")
         pytest.fail(f"wrote {path.name}: commit it")
-    tables = {table.name for table in layout.tables("").values()} | {"_chat", "_chat_marks"}
+    tables = {table.name for table in checkpoints.tables("").values()} | {"_chat", "_chat_marks"}
     assert {name for name, rows in json.loads(path.read_text()).items() if rows} == tables
 
 
@@ -130,7 +131,7 @@ def test_a_newer_format_is_refused_and_left_alone(worker, on_cassandra, cassandr
     worker().save(1, "k")
     where = "WHERE owner = %s AND section = %s AND id = %s AND part = %s"
     tables = f"{cassandra.name}.{prefix}"
-    execute(f"UPDATE {tables}_rows SET note = '99' {where}", ("tt", "c", layout.FACTS, "born"))
+    execute(f"UPDATE {tables}_rows SET note = '99' {where}", ("tt", "c", layout.HEADER, "born"))
     execute(
         f"UPDATE {tables}_shared SET body = %s {where}", (ormsgpack.packb([99]), "tk", "s", "k", "")
     )

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import pytest
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.cassandra.locks import Lease
 from langgraph_nappai.checkpoint import lease
-from langgraph_nappai.steps import run, sleep
+from langgraph_nappai.checkpoint.lease import Lease
+from langgraph_nappai.core.steps import run, sleep
 from tests.support.tables import watching
 
 
@@ -97,15 +97,15 @@ def test_waiters_do_not_prolong_a_dead_waiters_turn(worker, cassandra, table, qu
 
 
 def test_a_free_lock_costs_two_requests_and_asking_about_it_only_reads(worker):
-    database = worker()._database
+    database = worker()._threads.backend
     for _ in range(2):
         one = Lease(database, "t")
         with watching() as requests:
             run(one.take(0))
             one.check()
-            assert run(Lease(database, "t").is_held())
+            assert run(database.read_lease("t"))[0]
             run(one.release())
-            assert not run(one.is_held())
+            assert not run(database.read_lease("t"))[0]
         assert [request.is_read for request in requests] == [False, True, False, True]
 
 
@@ -120,7 +120,7 @@ def test_workers_of_format_1_and_ours_exclude_each_other(worker, cassandra, tabl
         assert not as_format_1("holder IN (null, %s)")
     assert as_format_1("holder IN (null, %s)")
     with ThreadPoolExecutor() as pool:
-        waiter = Lease(saver._database, "t")
+        waiter = Lease(saver._threads.backend, "t")
         waiting = pool.submit(run, waiter.take(time.monotonic() + 30))
         with pytest.raises(TimeoutError), saver.lock("t", timeout=0.3):
             pass
@@ -133,8 +133,8 @@ def test_workers_of_format_1_and_ours_exclude_each_other(worker, cassandra, tabl
 def test_one_os_thread_renews_all_locks_and_a_late_renewal_loses_only_its_own(worker, monkeypatch):
     saver = worker()
     monkeypatch.setattr(lease, "LEASE", 3)
-    late, landed = Lease(saver._database, "late"), threading.Event()
-    swap = late._store.swap
+    late, landed = Lease(saver._threads.backend, "late"), threading.Event()
+    swap = late._backend.swap_lease
 
     def answered_late(*arguments):
         held = yield from swap(*arguments)
@@ -146,10 +146,10 @@ def test_one_os_thread_renews_all_locks_and_a_late_renewal_loses_only_its_own(wo
         for name in range(10):
             stack.enter_context(saver.lock(name))
         run(late.take(0))
-        late._store.swap = answered_late
+        late._backend.swap_lease = answered_late
         [renewer] = renewers()
         assert landed.wait(30)
-        late._store.swap = swap
+        late._backend.swap_lease = swap
         time.sleep(0.3)
         for ask in (late.check, lambda: run(late.release())):
             with pytest.raises(StorageError, match="another worker may have held it"):

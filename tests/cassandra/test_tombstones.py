@@ -5,8 +5,8 @@ import time
 import pytest
 from cassandra.query import BatchStatement, BatchType
 
-from langgraph_nappai.cassandra import index
-from langgraph_nappai.clock import now
+from langgraph_nappai.backends.cassandra import index
+from langgraph_nappai.core.clock import now
 from tests.support.graphs import echo_graph, say, thread
 from tests.support.tables import clock_off_by, watching
 

@@ -12,9 +12,9 @@ from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.types import Command
 
 from langgraph_nappai import StorageError, ThreadDeletedError
-from langgraph_nappai.cassandra import locks, schema
+from langgraph_nappai.backends.cassandra.connection import schema
 from langgraph_nappai.checkpoint import lease
-from langgraph_nappai.steps import ready, run
+from langgraph_nappai.core.steps import ready, run
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
 from tests.support.outage import Outage
@@ -160,7 +160,7 @@ def test_a_backlog_outlives_its_worker(worker, on_cassandra):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError):
             dying.close()
-    dying._mirror._backlog.threads.clear()
+    dying._hooks._backlog.threads.clear()
     graphs = [echo_graph(worker(history=memory)) for _ in range(4)]
     with ThreadPoolExecutor() as pool:
         states = list(pool.map(said, graphs))
@@ -227,7 +227,7 @@ with CassandraCheckpointer(CassandraCredential.from_env(), table_prefix="{prefix
 
 def test_a_holder_is_told_that_it_lost_the_lock(worker, cassandra, prefix, monkeypatch):
     monkeypatch.setattr(lease, "LEASE", 2)
-    held = locks.Lease(worker()._database, "t")
+    held = lease.Lease(worker()._threads.backend, "t")
     run(held.take(0))
     cassandra.session.execute(f"TRUNCATE {cassandra.name}.{prefix}_locks")
     time.sleep(1.1)
@@ -254,14 +254,14 @@ def test_catching_up_a_transcript_ends_though_another_worker_moves_on(
 ):
     memory, bare = on_cassandra.memory(), echo_graph(worker())
     say(bare, "one")
-    rows = memory._storage.rows
+    rows = memory._backend.rows
 
     def overtaken(*arguments):
         monkeypatch.undo()
         say(bare, "two")
         return rows(*arguments)
 
-    monkeypatch.setattr(memory._storage, "rows", overtaken)
+    monkeypatch.setattr(memory._backend, "rows", overtaken)
     worker(history=memory).prune(["t"])
     assert said(echo_graph(worker(history=memory))) == ["one", "re: one", "two", "re: two"]
     assert texts(memory("t").messages) == ["one", "re: one", "two", "re: two"]
@@ -287,13 +287,13 @@ def test_a_turn_that_begins_during_a_delete_does_not_bring_the_thread_back(
     memory = on_cassandra.memory()
     one, other = worker(history=memory), worker(history=memory)
     say(echo_graph(one), "private")
-    erase = one._storage.erase
+    erase = one._threads.erase
 
-    def then_a_turn(*arguments):
-        yield from erase(*arguments)
+    def then_a_turn(*arguments, **options):
+        yield from erase(*arguments, **options)
         say(echo_graph(other), "new")
 
-    monkeypatch.setattr(one._storage, "erase", then_a_turn)
+    monkeypatch.setattr(one._threads, "erase", then_a_turn)
     one.delete_thread("t")
     kept = [found.checkpoint["channel_values"] for found in worker().list(thread())]
     assert kept

@@ -115,8 +115,7 @@ def test_nested_subgraphs_that_are_handed_the_conversation(make_saver, serde, du
     saver.delete_thread("t")
     graph.invoke(Command(resume="yes"), thread("copy"), durability=durability)
     saver.prune(["copy"])
-    if hasattr(saver._storage, "_cache"):
-        saver._storage._cache.clear()
+    saver._threads.cache.clear()
     assert [len(text) for text in said(graph, thread("copy"))] == [3000, 3004] * 4 + [3, 7]
 
 

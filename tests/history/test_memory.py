@@ -176,7 +176,7 @@ def test_order_survives_a_clock_that_is_behind(memory):
 
 
 def test_a_retry_after_a_lost_answer_does_not_duplicate(memory, monkeypatch):
-    write = memory._storage.write
+    write = memory._backend.write
 
     def lose_the_answer(*args):
         yield from write(*args)
@@ -184,7 +184,7 @@ def test_a_retry_after_a_lost_answer_does_not_duplicate(memory, monkeypatch):
 
     turn = [HumanMessage("q"), AIMessage("a")]
     with monkeypatch.context() as patch:
-        patch.setattr(memory._storage, "write", lose_the_answer)
+        patch.setattr(memory._backend, "write", lose_the_answer)
         with pytest.raises(StorageError):
             memory("s").add_messages(turn)
     memory("s").add_messages(turn)

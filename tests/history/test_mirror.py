@@ -31,9 +31,9 @@ from langgraph_nappai import (
     ThreadDeletedError,
     ThreadLimitError,
 )
-from langgraph_nappai.history import items
-from langgraph_nappai.history.storage import Change
-from langgraph_nappai.steps import run
+from langgraph_nappai.core.steps import run
+from langgraph_nappai.history.backend import Change
+from langgraph_nappai.mirror import items
 from tests.support.graphs import echo_graph, needs_transcripts, said, say, texts, thread
 from tests.support.messages import EVERY_KIND, nested, photo
 from tests.support.model import Shop, approval
@@ -194,7 +194,7 @@ def test_a_part_that_json_or_the_serializer_refuses_is_replaced():
     check(kept)
     assert fine is EVERY_KIND[1]
     assert kept.additional_kwargs["n"] == str(10**20)
-    stored = json.loads(items.describe([message])[0].body)["data"]["additional_kwargs"]
+    stored = json.loads(items.as_items([message])[0].body)["data"]["additional_kwargs"]
     assert stored["n"] == 10**20
     for left in (kept.additional_kwargs, stored):
         assert (left["fine"], left["loop"]) == ([1], [OMITTED] * 2)
@@ -204,10 +204,10 @@ def test_a_part_that_json_or_the_serializer_refuses_is_replaced():
 def test_a_placeholder_of_format_1_does_not_replace_the_message(make_saver, memory):
     graph = echo_graph(make_saver(history=memory))
     graph.invoke({"messages": [HumanMessage("one", id="1", raw=b"png")]}, thread())
-    row = run(memory._storage.rows("t", None, None))[-1]
+    row = run(memory._backend.rows("t", None, None))[-1]
     old = HumanMessage("one", id="1", additional_kwargs={"nappai_placeholder": True})
     row = row._replace(body=json.dumps(message_to_dict(old)), written=row.written + 1)
-    run(memory._storage.write("t", Change(edited=[row])))
+    run(memory._backend.write("t", Change(edited=[row])))
     memory("t").add_user_message("two")
     assert graph.get_state(thread()).values["messages"][0].raw == b"png"
 
@@ -331,7 +331,7 @@ def test_an_evicted_thread_comes_back_and_one_with_a_backlog_is_not_evicted():
     with Outage(memory)():
         say(graph, "two", thread("a"))
         with pytest.raises(ThreadLimitError):
-            saver._storage.victim()
+            saver._threads.check_room("another")
     saver.close()
     assert texts(memory("a").messages) == ONE + ONE + TWO
 

@@ -7,7 +7,7 @@ from langgraph_nappai import StorageError
 
 class Outage:
     def __init__(self, memory):
-        self._storage = memory._storage
+        self._backend = memory._backend
 
     @contextlib.contextmanager
     def __call__(self, lands=False):
@@ -23,9 +23,9 @@ class Outage:
             return call
 
         for name in names:
-            setattr(self._storage, name, failing(getattr(self._storage, name)))
+            setattr(self._backend, name, failing(getattr(self._backend, name)))
         try:
             yield
         finally:
             for name in names:
-                delattr(self._storage, name)
+                delattr(self._backend, name)

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from langgraph_nappai import CassandraCredential
-from langgraph_nappai.cassandra.connect import connect, disconnect
+from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
 from tests.support.certificates import write_certificates
 
 VERSION = "5.0.9"

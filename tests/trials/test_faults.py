@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, StorageError
-from langgraph_nappai.cassandra import database
+from langgraph_nappai.backends.cassandra.connection import database
 from tests.support.graphs import texts, thread
 from tests.support.tables import scratch_keyspace
 from tests.trials import chat

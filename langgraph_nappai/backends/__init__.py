@@ -1,0 +1,1 @@
+"""Each backend records rows and returns them. It decides nothing."""

@@ -1,0 +1,167 @@
+"""Chat transcripts on Cassandra, in the table that langchain-community's history uses."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+from uuid import UUID
+
+from cassandra.query import UNSET_VALUE
+
+from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
+from langgraph_nappai.backends.cassandra.connection.database import (
+    ALL,
+    Connection,
+    Database,
+    in_batches,
+    ttl_seconds,
+)
+from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, Table, clean_name
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.history.backend import MARKS_OUTLIVE, Change, ChatBackend, Row
+from langgraph_nappai.history.memory import ChatMemory
+from langgraph_nappai.history.rows import row_id
+
+_COLUMNS = {"partition_id": "text", "row_id": "timeuuid", "body_blob": "text"}
+_BEGINNING, _END = row_id(0, 0), row_id(2**60 - 1, 0)
+_CLEAR_REMEMBERED = 86400  # seconds, far more than any clock is off by
+
+_READ = "SELECT row_id, body_blob, WRITETIME(body_blob) FROM {} WHERE partition_id = ? AND row_id "
+_WRITE = "INSERT INTO {} (partition_id, row_id, body_blob) VALUES (?, ?, ?) USING TIMESTAMP ?"
+_DELETE = "DELETE FROM {} USING TIMESTAMP ? WHERE partition_id = ?"
+ROWS = _READ.format("{messages}") + "< ? LIMIT ?"
+STAMPS = (
+    "SELECT row_id, WRITETIME(body_blob) FROM {messages} "
+    "WHERE partition_id = ? AND row_id >= ? LIMIT ?"
+)
+MARKS = _READ.format("{marks}") + "> ?"
+OLDEST = _READ.format("{messages}") + ">= ? ORDER BY row_id ASC LIMIT 1"
+MARK = _READ.format("{marks}") + "= ?"
+PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
+DELETE_ROWS, DELETE_MARKS = (_DELETE.format(table) for table in ("{messages}", "{marks}"))
+SESSIONS = "SELECT DISTINCT partition_id FROM {messages}"
+TABLE = (
+    "SELECT id, default_time_to_live FROM system_schema.tables "
+    "WHERE keyspace_name = ? AND table_name = ?"
+)
+_READS = (ROWS, OLDEST, STAMPS, MARKS, MARK, SESSIONS, TABLE)
+_STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
+
+
+class CassandraChatBackend(ChatBackend):
+    def __init__(self, database: Database, table: str, ttl: int) -> None:
+        self._database = database
+        self.name = table
+        self._ttl = ttl
+        self._default_ttl = 0
+        self._identity = ""
+
+    def identity(self, fresh: bool = False) -> Steps[str]:
+        if fresh or not self._identity:
+            yield from self._database.server_time()  # connects, as a bundle may name the keyspace
+            found = yield from self._database.query(TABLE, self._database.keyspace, self.name)
+            _, table = self.role_and_table()
+            if not found:
+                raise StorageError(f"table {table} does not exist")
+            [(id, self._default_ttl)] = found
+            self._identity = f"{table}:{id}"
+        return self._identity
+
+    def role_and_table(self) -> tuple[str, str]:
+        return self._database.role, f"{self._database.keyspace}.{self.name}"
+
+    def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
+        found = yield from self._database.query(
+            ROWS, session, before or _END, min(limit or ALL, ALL), page_size=1000
+        )
+        return [Row(id, body, written or 0) for id, body, written in found]
+
+    def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
+        found = yield from self._database.query(STAMPS, session, since or _BEGINNING, limit or ALL)
+        return {id: written or 0 for id, written in found}
+
+    def oldest(self, session: str) -> Steps[list[Row]]:
+        found = yield from self._database.query(OLDEST, session, _BEGINNING)
+        return [Row(id, body, written or 0) for id, body, written in found]
+
+    def marks(self, session: str) -> Steps[list[Row]]:
+        return list(map(Row._make, (yield from self._database.query(MARKS, session, _BEGINNING))))
+
+    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
+        found = yield from self._database.query(MARK, session, id)
+        return Row(*found[0]) if found else None
+
+    def cleared_at(self, session: str) -> Steps[int]:
+        mark = yield from self.mark(session, _BEGINNING)
+        return mark.written if mark else 0
+
+    def write(self, session: str, change: Change) -> Steps[None]:
+        if change.marks and not self._ttl:
+            yield from self.identity()  # marks follow the default ttl of the rows' table
+        ttl = self._ttl or self._default_ttl
+        marks_ttl = ttl + MARKS_OUTLIVE if ttl else UNSET_VALUE
+        # In series, so a reader of a large change sees a beginning of it, and no holes.
+        calls = [(PUT_MARK, (session, *mark, marks_ttl)) for mark in change.marks]
+        for row in (*change.added, *change.edited):
+            # An unset ttl leaves the table's default_time_to_live in force.
+            calls.append((PUT_ROW, (session, *row, self._ttl or UNSET_VALUE)))
+        for batch in in_batches(calls):
+            yield from self._database.write(batch)
+
+    def clear(self, session: str, at: int) -> Steps[None]:
+        return self._database.write(
+            [
+                (DELETE_ROWS, (at, session)),
+                (DELETE_MARKS, (at, session)),
+                (PUT_MARK, (session, _BEGINNING, "", at + 1, _CLEAR_REMEMBERED)),
+            ]
+        )
+
+    def sessions(self, cursor: Any) -> Steps[tuple[list[str], Any]]:
+        found, cursor = yield from self._database.page(SESSIONS, (), 500, cursor)
+        return [session for (session,) in found], cursor
+
+    def close(self) -> Steps[None]:
+        return self._database.close()
+
+
+class CassandraChatMemory(ChatMemory):
+    """A factory of chat histories on Cassandra or Astra DB. It connects on first use.
+
+    Args:
+        connection: A credential, a driver `Session` that stays the caller's, or None for the
+            session of `cassio.init()`.
+        keyspace: It must exist. By default the connection's.
+        table_name: Created if missing, with a second table whose name ends in `_marks`.
+        cluster_kwargs: Arguments for the driver's `Cluster`, as objects or as plain JSON.
+        ttl: How long each message lives after it is written.
+        skip_unreadable: Log and skip a row that is not a message, instead of raising.
+    """
+
+    def __init__(
+        self,
+        connection: Connection = None,
+        keyspace: str | None = None,
+        table_name: str = "message_store",
+        *,
+        cluster_kwargs: ClusterKwargs = None,
+        ttl: inputs.Duration | None = None,
+        skip_unreadable: bool = False,
+    ) -> None:
+        name = clean_name(table_name, "table_name")
+        marks = f"{name}_marks"
+        if len(marks) > LONGEST_NAME:
+            marks = f"{name[:33]}_{zlib.crc32(name.encode()):08x}_marks"
+        tables = {
+            "messages": Table(name, _COLUMNS, ("DESC",)),
+            "marks": Table(marks, _COLUMNS, ("DESC",)),
+        }
+        self._database = Database(connection, keyspace, cluster_kwargs, tables, _STATEMENTS)
+        storage = CassandraChatBackend(self._database, name, ttl_seconds(ttl))
+        super().__init__(storage, skip_unreadable)
+
+    def schema_cql(self) -> str:
+        """The CQL that creates the tables, for a DBA. This does no I/O."""
+        return self._database.schema_cql()

@@ -1,0 +1,65 @@
+"""The checkpointer for many processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.backends.cassandra import checkpoints
+from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
+from langgraph_nappai.backends.cassandra.connection.database import (
+    Connection,
+    Database,
+    ttl_seconds,
+)
+from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
+from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
+from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core import inputs
+from langgraph_nappai.mirror.mirror import HistoryFactory
+
+
+class CassandraCheckpointer(Checkpointer):
+    """A checkpointer on Cassandra or Astra DB, so that any worker can resume any thread.
+
+    It connects on first use. Arguments not listed here are as for `InMemoryCheckpointer`.
+
+    Args:
+        connection: A credential, a driver `Session` that stays the caller's, or None for the
+            session of `cassio.init()`.
+        keyspace: It must exist. By default the connection's.
+        table_prefix: How the names of its five tables begin. They are created if missing.
+        cluster_kwargs: Arguments for the driver's `Cluster`, as objects or as plain JSON.
+    """
+
+    def __init__(
+        self,
+        connection: Connection = None,
+        keyspace: str | None = None,
+        table_prefix: str = "nappai",
+        *,
+        serde: SerializerProtocol | None = None,
+        history: HistoryFactory | None = None,
+        messages_key: str = "messages",
+        keep_last: inputs.Count | None = None,
+        ttl: inputs.Duration | None = None,
+        secret_names: Iterable[str] = SECRET_NAMES,
+        cluster_kwargs: ClusterKwargs = None,
+    ) -> None:
+        tables = checkpoints.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
+        statements, seconds = checkpoints.STATEMENTS, ttl_seconds(ttl, lifetimes=2)
+        self._database = Database(connection, keyspace, cluster_kwargs, tables, statements)
+        super().__init__(
+            checkpoints.CassandraBackend(self._database, expiring=bool(seconds)),
+            serde=serde,
+            history=history,
+            messages_key=messages_key,
+            keep_last=keep_last,
+            ttl=seconds or None,
+            secret_names=secret_names,
+        )
+
+    def schema_cql(self) -> str:
+        """The CQL that creates the tables, for a DBA. This does no I/O."""
+        return self._database.schema_cql()

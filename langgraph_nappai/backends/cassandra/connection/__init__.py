@@ -1,0 +1,1 @@
+"""Reaching a cluster: credentials, the driver, tables and prepared statements."""

@@ -1,0 +1,356 @@
+"""A lazy connection with its tables and prepared statements, as operations that never block."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import cassio.config
+from cassandra import (
+    AuthenticationFailed,
+    ConsistencyLevel,
+    CoordinationFailure,
+    InvalidRequest,
+    OperationTimedOut,
+    Unavailable,
+)
+from cassandra.cluster import Session
+from cassandra.connection import ConnectionBusy
+from cassandra.protocol import ServerError
+from cassandra.query import BatchStatement, BatchType, SimpleStatement
+
+from langgraph_nappai.backends.cassandra.connection import cluster_args, driver, schema
+from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
+from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import ticks_at
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import Steps, in_thread, outcome, promise, sleep
+from langgraph_nappai.format.layout import BATCH_BYTES
+
+logger = logging.getLogger(__name__)
+
+Connection: TypeAlias = "CassandraCredential | Session | None"
+Call: TypeAlias = tuple[str, tuple[Any, ...]]  # a statement's template, and its values
+Rows: TypeAlias = driver.Rows
+
+ALL = 2**31 - 1  # the LIMIT that limits nothing
+_LONGEST_TTL = 10 * 365 * 86400
+# Many servers refuse an expiry after 19 January 2038. An hour less allows for nodes' clocks.
+_LAST_EXPIRY = 2**31 - 3600
+_CLOSED = "the connection to Cassandra is closed"
+_CONDITIONAL_TIMEOUT = 3
+_SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
+
+
+def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
+    """Whole seconds, or 0 for never, for rows that live up to `lifetimes` times `ttl`."""
+    whole = math.ceil(inputs.seconds(ttl, "ttl") or 0)
+    if whole * lifetimes > _LONGEST_TTL:
+        raise ValueError(f"ttl must be {10 // lifetimes} years at most")
+    return whole
+
+
+def about_tombstones(complaint: str | BaseException) -> bool:
+    """Whether a server's warning or error says that a read met too many tombstones."""
+    return any(words in str(complaint) for words in ("tombstone cells", "TOO_MANY_TOMBSTONES"))
+
+
+def size_of(call: Call) -> int:
+    return 100 + sum(len(value) for value in call[1] if isinstance(value, (str, bytes)))
+
+
+def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
+    """Split calls, in order, into batches that any server takes."""
+    batch: list[Call] = []
+    total = 0
+    for call in calls:
+        size = size_of(call)
+        if batch and total + size > BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch.append(call)
+        total += size
+    if batch:
+        yield batch
+
+
+@dataclass
+class _Link:
+    shared: driver.SharedSession
+    prepared: dict[str, Any]
+    time_at_zero: int  # the server's time when this machine's monotonic clock was at 0
+    opened: float
+    awaited: set[Future[driver.Page]] = field(default_factory=set)
+
+
+class Database:
+    """`statements` are CQL in which `{key}` stands for the table under that key in `tables`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        keyspace: str | None,
+        cluster_kwargs: cluster_args.ClusterKwargs,
+        tables: Mapping[str, schema.Table],
+        statements: Iterable[str],
+    ) -> None:
+        self._options = cluster_args.normalize(cluster_kwargs)
+        self._consistency, self._serial = cluster_args.consistencies(self._options)
+        self._source, default_keyspace = _resolve(connection, self._options)
+        keyspace = default_keyspace if inputs.is_blank(keyspace) else keyspace
+        from_bundle = isinstance(self._source, CassandraCredential) and self._source._is_astra()
+        if keyspace is None and not from_bundle:
+            raise ValueError("keyspace must be given, as the connection names none")
+        self.keyspace = None if keyspace is None else schema.clean_name(keyspace, "keyspace")
+        self._tables = tables
+        self._statements = list(statements)
+        self._guard = threading.Lock()
+        self._pid = os.getpid()
+        self._link: Future[_Link] | None = None
+        self._closed = False
+        self._silent_node: Any = None
+        self._caps_ttl = False
+
+    @property
+    def role(self) -> str:
+        if isinstance(self._source, CassandraCredential):
+            return "token" if self._source._is_astra() else self._source.username or "anonymous"
+        return getattr(self._source.cluster.auth_provider, "username", "anonymous")
+
+    def schema_cql(self) -> str:
+        return "\n\n".join(table.cql(self.keyspace) for table in self._tables.values())
+
+    def server_time(self) -> Steps[int]:
+        """Microseconds since 1970 on the server's clock. This sends no request."""
+        link = yield from outcome(self._linking())
+        return link.time_at_zero + time.monotonic_ns() // 1000
+
+    def query(
+        self,
+        template: str,
+        *values: Any,
+        page_size: int = 2000,
+        all_replicas: bool = False,
+        warnings: list[str] | None = None,
+    ) -> Steps[Rows]:
+        """Every row of a result. The server's warnings are added to `warnings`."""
+        rows: Rows = []
+        cursor = None
+        while True:
+            calls = [(template, values)]
+            more, cursor, warned = yield from self._execute(calls, page_size, cursor, all_replicas)
+            rows += more
+            if warnings is not None:
+                warnings += warned
+            if cursor is None:
+                return rows
+
+    def page(
+        self, template: str, values: tuple[Any, ...], size: int, cursor: bytes | None
+    ) -> Steps[tuple[Rows, bytes | None]]:
+        rows, cursor, _ = yield from self._execute([(template, values)], size, cursor)
+        return rows, cursor
+
+    def write(self, calls: Sequence[Call]) -> Steps[None]:
+        """Apply writes that share one partition key, all or none."""
+        yield from self._execute(calls, None, None)
+
+    def close(self) -> Steps[None]:
+        """Calls that are under way in other threads finish or raise `StorageError`."""
+        with self._guard:
+            linking, self._link, self._closed = self._link, None, True
+
+        def release(linking: Future[_Link]) -> None:
+            if linking.exception() is None:
+                link = linking.result()
+                if link.shared.session is not self._source:
+                    # The driver never completes the requests of a session that was shut down.
+                    for reply in link.awaited.copy():
+                        driver.fail(reply, StorageError(_CLOSED))
+                    disconnect(link.shared.session)
+
+        if linking is not None and self._pid == os.getpid():
+            yield from outcome(in_thread(lambda: release(linking)))
+
+    def _execute(
+        self,
+        calls: Sequence[Call],
+        page_size: int | None,
+        cursor: bytes | None,
+        all_replicas: bool = False,
+    ) -> Steps[driver.Page]:
+        link = yield from outcome(self._linking())
+        pause = 0.005
+        while True:
+            capped = self._caps_ttl
+            statement = self._statement(link, calls, capped)
+            statement.fetch_size = page_size
+            if all_replicas:
+                statement.consistency_level = ConsistencyLevel.ALL
+            route = {} if statement.is_idempotent else self._conditional_route(link)
+            reply: Future[driver.Page] = promise()
+            link.awaited.add(reply)  # before the check, so that `close` cannot miss it
+            try:
+                if self._closed:
+                    raise StorageError(_CLOSED)
+                link.shared.send(statement, reply, paging_state=cursor, **route)
+                return (yield from outcome(reply))
+            except StorageError:
+                raise
+            except Exception as error:
+                if route and isinstance(error, OperationTimedOut):
+                    self._silent_node = error.last_host
+                if _expires_too_late(error) and not capped:
+                    logger.warning("this server stores no expiry after January 2038: rows end then")
+                    self._caps_ttl = True
+                elif not any(_may_pass(cause, link, pause) for cause in driver.causes(error)):
+                    raise self._explained("a Cassandra request failed", error) from error
+            finally:
+                link.awaited.discard(reply)
+            yield from sleep(pause)
+            pause *= 2
+
+    def _statement(self, link: _Link, calls: Sequence[Call], capped: bool) -> Any:
+        bound = []
+        for template, values in calls:
+            prepared = link.prepared[template]
+            bound.append(prepared.bind(_with_ttl_capped(prepared, values) if capped else values))
+        if len(bound) == 1:
+            return self._configure(bound[0], calls[0][0])
+        batch = self._configure(BatchStatement(BatchType.UNLOGGED))
+        for one in bound:
+            batch.add(one)
+        return batch
+
+    def _conditional_route(self, link: _Link) -> dict[str, Any]:
+        """No speculative request takes a conditional write around a frozen node; its retry must."""
+        silent = self._silent_node
+        others = silent and [
+            host
+            for host in link.shared.nodes_up()
+            if host != silent and host.datacenter == silent.datacenter
+        ]
+        return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
+
+    def _linking(self) -> Future[_Link]:
+        if self._pid != os.getpid():
+            if not isinstance(self._source, CassandraCredential):
+                raise StorageError("a Session does not survive a fork; pass a CassandraCredential")
+            self._guard, self._link, self._pid = threading.Lock(), None, os.getpid()
+        with self._guard:
+            if self._closed:
+                raise StorageError(_CLOSED)
+            if self._link is None or (self._link.done() and self._link.exception()):
+                self._link = in_thread(self._open)
+            return self._link
+
+    def _open(self) -> _Link:
+        session, keyspace = self._source, self.keyspace
+        try:
+            if isinstance(session, CassandraCredential):
+                session, named = connect(session, self._options)
+                keyspace = keyspace or named
+        except Exception as error:
+            raise self._explained("cannot connect to Cassandra", error) from None
+        try:
+            if keyspace is None:
+                raise StorageError("no keyspace was given, and the bundle names none")
+            self.keyspace = schema.clean_name(f'"{keyspace}"', "keyspace")
+            return self._set_up(driver.SharedSession.of(session), keyspace)
+        except Exception as error:
+            if session is not self._source:
+                disconnect(session)
+            raise self._explained("cannot set up the tables", error) from None
+
+    def _set_up(self, shared: driver.SharedSession, keyspace: str) -> _Link:
+        def query(cql: str, *values: str) -> Rows:
+            reply = promise()
+            statement = self._configure(SimpleStatement(cql, fetch_size=None))
+            shared.send(statement, reply, parameters=values)
+            return list(reply.result()[0])
+
+        def create(cql: str) -> None:
+            # Workers that start at once all ask one node. Two nodes would make two tables.
+            first = min(shared.nodes_up(), key=lambda host: str(host.host_id))
+            shared.session.execute(cql, host=first, timeout=30)
+
+        schema.ensure(keyspace, list(self._tables.values()), query, create)
+        names = {key: table.qualified(keyspace) for key, table in self._tables.items()}
+        prepared = {cql: shared.prepare(cql.format(**names)) for cql in self._statements}
+        [(moment,)] = query("SELECT now() FROM system.local")
+        time_at_zero = (moment.time - ticks_at(0)) // 10 - time.monotonic_ns() // 1000
+        return _Link(shared, prepared, time_at_zero, time.monotonic())
+
+    def _configure(self, statement: Any, cql: str = "") -> Any:
+        statement.consistency_level = self._consistency
+        statement.serial_consistency_level = self._serial
+        statement.is_idempotent = " IF " not in cql  # other writes carry their own timestamps
+        return statement
+
+    def _explained(self, what: str, error: Exception) -> StorageError:
+        if isinstance(error, StorageError):
+            return error
+        causes = driver.causes(error)
+        if any(isinstance(cause, AuthenticationFailed) for cause in causes):
+            detail = f"authentication failed for role {self.role!r}; check the password or token"
+        elif any(isinstance(cause, Unavailable) for cause in causes):
+            detail = "too few replicas are up for the consistency level"
+        else:
+            detail = "; ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+        if isinstance(self._source, CassandraCredential):
+            for secret in filter(None, (self._source._secret(), self._source.init_string)):
+                detail = detail.replace(secret, "***")
+        return StorageError(f"{what}: {detail}")
+
+
+def _resolve(connection: Connection, options: Mapping[str, Any]) -> tuple[Any, str | None]:
+    """The credential or session to use, and its own keyspace."""
+    if isinstance(connection, CassandraCredential):
+        return connection, connection.keyspace
+    if connection is not None and not isinstance(connection, Session):
+        raise TypeError(
+            "connection must be a CassandraCredential, a Session or None, "
+            f"not {type(connection).__name__}"
+        )
+    session = connection or cassio.config.resolve_session()
+    if session is None:
+        raise ValueError("pass a CassandraCredential or a Session, or call cassio.init() first")
+    if unusable := [key for key in options if key not in cluster_args.CONSISTENCIES]:
+        raise ValueError(f"cluster_kwargs cannot set {unusable[0]} on a session that is open")
+    keyspace = None if connection else cassio.config.resolve_keyspace()
+    return session, keyspace or (session.keyspace and f'"{session.keyspace}"')
+
+
+def _expires_too_late(error: Exception) -> bool:
+    return isinstance(error, InvalidRequest) and "maximum supported expiration date" in str(error)
+
+
+def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
+    longest = _LAST_EXPIRY - int(time.time())
+    return [
+        longest
+        if column.name == "[ttl]" and isinstance(value, int) and value > longest > 0
+        else value
+        for column, value in zip(prepared.column_metadata, values, strict=True)
+    ]
+
+
+def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
+    if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
+        return pause <= 4
+    if about_tombstones(error):
+        return False
+    # Another worker may have just made a table, which some nodes do not know yet.
+    return time.monotonic() < link.opened + _SCHEMA_SPREADS and (
+        isinstance(error, (CoordinationFailure, ServerError))
+        or any(words in str(error) for words in ("does not exist", "unconfigured table"))
+    )

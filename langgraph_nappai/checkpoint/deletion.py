@@ -1,0 +1,62 @@
+"""Deleted stays deleted.
+
+An erase is stamped an hour ahead, so storage ignores whatever a run in flight still writes. It
+leaves a marker, from which that run learns that it must stop. A new run starts above the marker.
+"""
+
+from __future__ import annotations
+
+import os
+
+from langgraph_nappai.checkpoint.log import index
+from langgraph_nappai.checkpoint.log.backend import LAST, Change, Erase
+from langgraph_nappai.checkpoint.log.expiry import LONGEST_TRUST
+from langgraph_nappai.checkpoint.log.header import header_row
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.runs import Run
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import ThreadDeletedError
+from langgraph_nappai.core.steps import Steps, sleep, together
+from langgraph_nappai.format.layout import EPOCH, MARKER_LIFE, STATES
+from langgraph_nappai.format.records import Place
+
+
+def erase(log: ThreadLog, *, with_states: bool, deleted_up_to: str | None = None) -> Steps[None]:
+    """End this life of a thread. With `deleted_up_to`, runs that began in it cannot go on."""
+    thread = yield from log.survey()
+    header, backend = log.header, log.backend
+    at = max(now() + LONGEST_TRUST * 10**6, header.tick() + 10**6)
+    changes: list[Change] = [Erase(at, LAST if with_states else STATES)]
+    if backend.is_shared:
+        note = f"{os.urandom(6).hex()} {deleted_up_to or header.deleted_up_to or ''}"
+        changes.append(header_row(at + 1, EPOCH, note, MARKER_LIFE + (at - now()) // 10**6))
+    with log.guard:
+        erasing, log.gone = log.write(changes), True
+    yield from erasing
+    unlisting = backend.write_index(at, 0, [], list(index.all_entries(log.thread_id, thread)))
+    # Once every worker's copy of the header has lapsed, no put can pass for stored.
+    yield from together([unlisting, sleep(backend.header_validity or 0)])
+
+
+def refuse_if_deleted(log: ThreadLog, run: Run | None, builds_on: Place | None) -> Steps[None]:
+    """Raise if a write belongs to a life of the thread that was deleted."""
+    if run is not None:
+        return check_run(log, run)
+    marker = log.header.deleted_up_to
+    if marker and builds_on and (builds_on[1] <= marker or log.head is None):
+        entry = yield from log.recall(*builds_on)
+        if entry is None:
+            raise _deleted(log)
+
+
+def check_run(log: ThreadLog, run: Run) -> None:
+    marker = log.header.deleted_up_to
+    if marker not in (None, run.deleted_up_to):
+        run.is_deleted |= run.has_begun
+        run.deleted_up_to = marker
+    if run.is_deleted:
+        raise _deleted(log)
+
+
+def _deleted(log: ThreadLog) -> ThreadDeletedError:
+    return ThreadDeletedError(f"thread {log.thread_id!r} was deleted while this run was in flight")

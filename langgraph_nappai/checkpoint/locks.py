@@ -1,0 +1,93 @@
+"""A thread's lock, and the fence that stops a holder who has lost it.
+
+A holder checks its lease on its own clock before and after each write. For a write that was
+already on its way, each hold has a higher grant number than the one before, which its rows carry.
+The next holder stores a `Fence`, and readers pass over what an earlier grant added after it.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+
+from langgraph_nappai.checkpoint.lease import Lease
+from langgraph_nappai.checkpoint.log.backend import Backend
+from langgraph_nappai.checkpoint.log.header import Fence
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core.keyed_lock import KeyedLock
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.records import Record, Writes
+
+
+class Hold:
+    """One hold of a thread's lock. It has no lease if no other process shares the backend."""
+
+    def __init__(self, thread_id: str, lease: Lease | None, grant: int) -> None:
+        self.thread_id = thread_id
+        self.is_released = False
+        self.log: ThreadLog | None = None  # as it was read under this hold
+        self._lease = lease
+        self._grant = grant
+        self._fence: Fence | None = None
+
+    def fence(self, log: ThreadLog) -> Fence | None:
+        """What a write must carry. This raises if the lock may have passed to another worker."""
+        if self.is_released or self._lease is None:
+            return None
+        self._lease.check()
+        if self._fence is None:
+            before = log.header.fence
+            grant = max(self._grant, before.grant + 1 if before else 0)
+            self._fence = Fence(grant, log.stamp, log.head.id if log.head else "")
+        return self._fence
+
+    def release(self) -> Steps[None]:
+        self.log = None
+        if self._lease:
+            yield from self._lease.release()
+        self.is_released = True
+
+
+class Locks:
+    def __init__(self, backend: Backend) -> None:
+        self.holds: dict[str, Hold] = {}  # the locks that this process has, by thread
+        self._backend = backend
+        self._local = KeyedLock()
+
+    def acquire(self, thread_id: str, timeout: float | None) -> Steps[Hold]:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        try:
+            # Rivals in this process queue here, which spares a database their contention.
+            yield from self._local.enter(thread_id, timeout)
+            try:
+                self.holds[thread_id] = yield from self._hold(thread_id, deadline)
+            except BaseException:
+                self._local.leave(thread_id)
+                raise
+        except TimeoutError:
+            raise TimeoutError(
+                f"thread {thread_id!r} is still locked after {timeout:g} s"
+            ) from None
+        return self.holds[thread_id]
+
+    def release(self, hold: Hold) -> Steps[None]:
+        try:
+            del self.holds[hold.thread_id]
+            yield from hold.release()
+        finally:
+            self._local.leave(hold.thread_id)
+
+    def _hold(self, thread_id: str, deadline: float) -> Steps[Hold]:
+        if not self._backend.is_shared:
+            return Hold(thread_id, None, 0)
+        lease = Lease(self._backend, thread_id)
+        yield from lease.take(deadline)
+        grant = yield from self._backend.clock()
+        return Hold(thread_id, lease, grant)
+
+
+def unfenced(child: Record, writes: Iterable[Writes]) -> list[Writes]:
+    """A checkpoint's writes, less those that reached it too late to count for `child`."""
+    grant, stamp = child.grant or 0, child.fence_stamp
+    return [w for w in writes if w.grant is None or w.grant >= grant or w.stamp <= stamp]

@@ -1,0 +1,1 @@
+"""One thread as rows: reading them, writing them and caching them, on any backend."""

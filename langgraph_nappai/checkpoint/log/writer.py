@@ -1,0 +1,318 @@
+"""Writing to one thread. A step's rows go in one atomic batch, with or after their chunks.
+
+No write is conditional. Instead a write counts only if the thread's header was read no longer
+than its validity before the write landed, and whoever removes rows first changes the header, then
+waits out that validity, and only then looks at what is in use. So either the remover sees the
+write, or the writer sees the remover, and then sends again what it shares with the removed rows.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from langgraph_nappai.checkpoint.log import index
+from langgraph_nappai.checkpoint.log.backend import (
+    Backend,
+    Change,
+    Delete,
+    IndexEntry,
+    Put,
+    Summary,
+)
+from langgraph_nappai.checkpoint.log.batcher import WriteBatcher, in_batches, size_of
+from langgraph_nappai.checkpoint.log.header import Fence, header_row
+from langgraph_nappai.checkpoint.log.reader import ThreadReader
+from langgraph_nappai.core.errors import OutdatedError, StorageError
+from langgraph_nappai.core.steps import Steps, together
+from langgraph_nappai.format import layout
+from langgraph_nappai.format.chunks import Cipher, Tip
+from langgraph_nappai.format.layout import CHECKPOINTS, CHILD, CUT, FENCE, HIDDEN, RECORD, WRITES
+from langgraph_nappai.format.records import FORMAT, ROOT, Place, Record, Writes, tips_of
+from langgraph_nappai.format.values import Value
+
+_CHILDREN_REMEMBERED = 16
+_CACHED_ROOT_ENTRIES = 8
+
+
+class NewRow(NamedTuple):
+    ns: str
+    id: str
+    part: str
+    body: bytes = b""
+    item: Record | Writes | None = None  # what the body holds
+
+
+class Removal(NamedTuple):
+    """Checkpoints that were announced as hidden, and can be dropped from `ready_at` on."""
+
+    at: int
+    ready_at: float
+    hidden: set[Place]
+
+
+def writes_part(writes: Writes, body: bytes) -> str:
+    return f"{WRITES}{writes.stamp:014x}{zlib.crc32(body):08x}"
+
+
+class ThreadLog(ThreadReader):
+    def __init__(
+        self,
+        backend: Backend,
+        thread_id: str,
+        ttl: float,
+        on_growth: Callable[[ThreadLog], None],
+        caches_all: bool,
+    ) -> None:
+        super().__init__(backend, thread_id, ttl)
+        self.removal: Removal | None = None
+        self._on_growth = on_growth
+        self._caches_all = caches_all
+        self._batcher = WriteBatcher(self.guard)
+        self._is_slow = False
+
+    def grew(self) -> None:
+        self._on_growth(self)
+
+    def next_stamp(self, least: int) -> int:
+        with self.guard:
+            self.stamp = max(least, self.stamp + 1)
+            return self.stamp
+
+    def share(self, values: Iterable[Value], cipher: Cipher, generation: int) -> Steps[None]:
+        """Let new values share the chunks of these, which were visible in that generation."""
+        if with_chunks := [value for value in values if value.tips]:
+            yield from self.load_chunks(with_chunks, cipher)
+            self.chunks.trust(tips_of(with_chunks), generation)
+
+    def add_checkpoint(
+        self,
+        ns: str,
+        record: Record,
+        parent: Record | None,
+        cipher: Cipher,
+        fence: Fence | None,
+        hide: Sequence[str],
+    ) -> Steps[None]:
+        """Store a record, and with it hide the root checkpoints in `hide`."""
+        header, life, cut = self.header, self.expiry.life, self.header.cut
+        with self.guard:
+            before = self.entries.latest(ns)
+        # The fence must outrank whatever the holder before may still send.
+        sets_fence = fence is not None and fence != header.fence
+        at = header.tick(header.clock + 1000 if sets_fence else 0)
+        rows = [NewRow(ns, record.id, RECORD, record.pack(), record)]
+        rows += [NewRow(ROOT, id, HIDDEN) for id in hide]
+        changes: list[Change] = []
+        if record.caller and not (parent and parent.caller == record.caller):
+            rows.append(NewRow(*record.caller, CHILD + ns))
+        elif ns != ROOT and not record.caller:
+            changes.append(header_row(at, CHILD + ns, "", life))
+        if fence and sets_fence:
+            changes.append(header_row(at, FENCE, " ".join(map(str, fence)), life))
+        moves_head = before is None or record.id > before.id
+        if moves_head or not header.format:
+            changes.append(Summary(at, record.stamp, record.scheduled or ns != ROOT, life))
+        writing = self._append(at, rows, list(record.values()), changes, cipher, parent)
+        if record.run_id and not (parent and parent.run_id == record.run_id):
+            entries = [index.run_entry(self.thread_id, ns, record.run_id)]
+            writing = self._indexed(at, entries, writing, first=False)
+        yield from writing
+        if cut != header.cut and parent and record.delta_depths:
+            yield from self._withdraw_if_orphaned(ns, record, parent)
+        if moves_head and before and (answered := index.status_entries(self.thread_id, before)):
+            with suppress(StorageError):  # the checkpoint is stored, and a listing checks anyway
+                yield from self.backend.write_index(header.tick(), 0, [], answered)
+
+    def add_writes(
+        self, ns: str, id: str, writes: Writes, cipher: Cipher, put_follows: bool
+    ) -> Steps[None]:
+        at, body = self.header.tick(), writes.pack()
+        rows = [NewRow(ns, id, writes_part(writes, body), body, writes)]
+        head, values = self.head, [writes.payload]
+        if writes.stopped and (head is None or id >= head.id or ns != ROOT):
+            summary = Summary(at, writes.stamp, True, self.expiry.life)
+            writing = self._append(at, rows, values, [summary], cipher, None)
+            return self._indexed(at, [index.status_entry(self.thread_id, writes)], writing, True)
+        # The put waits for a delta channel's writes, so those cannot wait for the put.
+        may_wait = put_follows and head is not None and not (writes.stopped or head.delta_depths)
+        may_wait &= self.backend.is_shared
+        return self._append(at, rows, values, [], cipher, None, may_wait)
+
+    def set_note(self, part: str, note: str) -> Steps[None]:
+        at = self.header.tick()
+        yield from self.write([header_row(at, part, note, self.expiry.life)])
+        self.header.learn(part, note, at)
+
+    def cut(self, changes: Iterable[Change], kept_children: Sequence[str] = ()) -> Steps[int]:
+        """Hide or remove rows, and tell every worker so. Return the timestamp of that news."""
+        at = self.header.tick(self.header.clock + 1000)
+        earlier = (self.header.cut or "").split(" ")[1:]
+        note = " ".join([os.urandom(6).hex(), *[*kept_children, *earlier][:_CHILDREN_REMEMBERED]])
+        news = header_row(at, CUT, note, self.expiry.life)
+        try:
+            for batch in list(in_batches(changes)) or [[]]:
+                yield from self.write([*batch, news])
+            self.header.learn(CUT, note, at)
+        finally:
+            self.forget()
+        return at
+
+    def relist(self) -> Steps[None]:
+        """Make the list of threads and the index agree with the latest checkpoint."""
+        yield from self.refresh()
+        with self.guard:
+            latest = self.entries.latest()
+        at, life = self.header.tick(), self.expiry.life
+        summary = Summary(at, 0, False, 0)
+        if latest and latest.record:
+            entries = index.status_entries(self.thread_id, latest)
+            yield from self.backend.write_index(at, life, entries, [])
+            summary = latest.summary(at, life)
+        yield from self.write([summary])
+
+    def renew(self) -> Steps[None]:
+        """Give every row in use a new life, so that none expires before the thread does."""
+        began, life = time.monotonic(), self.expiry.life
+        thread = yield from self.survey()
+        entries = [entry for entries in thread.values() for entry in entries]
+        chains = {tip.chain for entry in entries for tip in tips_of(entry.values())}
+        sections = [*(layout.CHUNKS + c for c in chains), *(CHECKPOINTS + ns for ns in thread)]
+        renewals = (self.backend.renew(self.owner, s, layout.ANY_ID, life) for s in sections)
+        yield from together(renewals, 4)
+        in_use = index.entries_in_use(self.thread_id, thread)
+        yield from self.backend.write_index(self.header.tick(), life, in_use, [])
+        yield from self.relist()
+        notes = [header_row(at + 1, part, note, life) for part, at, note in self.header.notes()]
+        lifetimes = self.expiry.rows_for_write(self.header.tick(), 0, began)
+        yield from self.write([*notes, *lifetimes])
+        self.expiry.written(began, all_rows=True)
+
+    def _indexed(
+        self, at: int, entries: list[IndexEntry], writing: Steps[None], first: bool
+    ) -> Steps[None]:
+        """Write to the index as well; `first` if the thread must never be missing from it."""
+        indexing = self.backend.write_index(at, self.expiry.life, entries, [])
+        try:
+            yield from together([indexing, writing], width=1 if first else 2)
+        except OutdatedError:  # a delete outranks what is written to the thread, but not the index
+            yield from self.backend.write_index(at, 0, [], entries)
+            raise
+
+    def _append(
+        self,
+        at: int,
+        rows: list[NewRow],
+        values: list[Value],
+        changes: list[Change],
+        cipher: Cipher,
+        parent: Record | None,
+        may_wait: bool = False,
+    ) -> Steps[None]:
+        header, life, began = self.header, self.expiry.life, time.monotonic()
+        if self.backend.is_shared:
+            _check_size(values)
+        tips, is_new, notes = tips_of(values), not header.format, changes.copy()
+        changes += [Put(at, CHECKPOINTS + r[0], r[1], r[2], None, r[3], life) for r in rows]
+        changes += self.expiry.rows_for_write(at, header.format, began)
+        with self.guard:
+            cache, cut, generation = self.entries, header.cut, self.chunks.generation
+            chunks = list(self.chunks.unsent(tips, self.chunks.stored, cipher, at, life))
+        if chunks and sum(map(size_of, chunks)) > layout.BATCH_BYTES // 2:
+            yield from self.write_all(chunks)
+        else:
+            changes += chunks
+        write = self._batcher.write_soon if may_wait else self._batcher.write_now
+        keys = {(row.id, row.part) for row in rows}
+        self._sending |= keys
+        try:
+            yield from write(changes, self._send)
+            with self.guard:
+                header.format = FORMAT
+                self.expiry.written(began, all_rows=is_new)
+                self.chunks.trust(tips, generation)
+                for note in notes:
+                    if isinstance(note, Put):
+                        header.learn(note.part, note.note or "", at)
+                self._cache(rows, cache is self.entries)
+        finally:
+            self._sending -= keys
+        if cache is not self.entries or cache.floor is None:
+            yield from self.refresh()
+        if cut != header.cut and tips:
+            yield from self._resend(tips, rows[0].ns, parent, cipher)
+
+    def write(self, changes: list[Change]) -> Steps[None]:
+        """Shared storage ignores a write that crosses an erase. In RAM, the two cannot cross."""
+        with self.guard:
+            if self.gone:
+                raise OutdatedError(f"thread {self.thread_id!r} was deleted or has expired")
+            return self.backend.write(self.owner, changes)
+
+    def write_all(self, changes: Iterable[Change]) -> Steps[None]:
+        """Write any amount, in no particular order."""
+        yield from together((self.write(b) for b in in_batches(changes)), 4)
+
+    def _send(self, changes: list[Change]) -> Steps[None]:
+        """Write a batch, and see to it that the header is valid when it has landed."""
+        began, validity = time.monotonic(), self.backend.header_validity
+        writing = self.write(changes)
+        if validity and self.is_stale(0.5) and not self._is_slow:
+            yield from together([writing, self.refresh()])
+        else:
+            yield from writing
+        self._is_slow = time.monotonic() - began > (validity or 0)
+        if self.gone or (validity is not None and self.is_stale()):
+            yield from self.refresh()
+
+    def _cache(self, rows: list[NewRow], is_current: bool) -> None:
+        self._own_writes += 1
+        if is_current:
+            for row in rows:
+                self.entries.add(*row)
+            if rows[0].ns == ROOT and rows[0].part == RECORD:
+                self._note_head(self.entries, [])
+                self._trim()
+        self.grew()
+
+    def _trim(self) -> None:
+        if head := self.head:
+            # Where a read costs a request, the ancestors that delta channels replay are kept too.
+            depths = head.delta_depths if self.backend.is_shared else None
+            count = _CACHED_ROOT_ENTRIES + max(depths.values()) if depths else _CACHED_ROOT_ENTRIES
+            self.entries.trim(head.id, None if self._caches_all else count)
+            self.chunks.trim(tips_of(head.values()))
+
+    def _resend(
+        self, tips: list[Tip], ns: str, parent: Record | None, cipher: Cipher
+    ) -> Steps[None]:
+        """A prune began while a write was on its way, so it may not have seen that write."""
+        entry = (yield from self.recall(ns, parent.id)) if parent else None
+        safe = tips_of(parent.values()) if parent and entry and entry.visible else []
+        stored = {tip.branch: tip.end for tip in safe if tip.branch}
+        with self.guard:
+            at, life = self.header.tick(), self.expiry.life
+            chunks = list(self.chunks.unsent(tips, stored, cipher, at, life))
+        yield from self.write_all(chunks)
+
+    def _withdraw_if_orphaned(self, ns: str, record: Record, parent: Record) -> Steps[None]:
+        """A prune that took the parent without seeing this child takes what it must replay."""
+        entry = yield from self.recall(ns, parent.id)
+        if entry and entry.visible:
+            return
+        yield from self.refresh()  # that prune may be later than the one that was seen
+        own = yield from self.recall(ns, record.id)
+        if own and own.visible and record.id not in (self.header.cut or "").split(" "):
+            yield from self.cut([Delete(self.header.tick(), CHECKPOINTS + ns, record.id, RECORD)])
+            yield from self.refresh()
+            raise OutdatedError(f"checkpoint {parent.id} was pruned")
+
+
+def _check_size(values: list[Value]) -> None:
+    size = sum(value.size for value in values)
+    if size > layout.LARGEST_STATE:
+        raise ValueError(f"this state takes {size:,} bytes, the limit is {layout.LARGEST_STATE:,}")

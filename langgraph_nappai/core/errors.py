@@ -1,0 +1,47 @@
+"""What the package raises, besides `ValueError` and `TypeError` for a call that is wrong."""
+
+from __future__ import annotations
+
+
+class NappaiError(Exception):
+    """The base of every error below."""
+
+
+class StorageError(NappaiError):
+    """Storage cannot be reached, refused a request, or holds something unusable."""
+
+
+class UnreadableMessageError(StorageError):
+    """A row of a transcript is not a message."""
+
+
+class OutdatedError(StorageError):
+    """What an operation knew of a thread no longer holds. It is repeated a few times first."""
+
+
+class IndexUnreadableError(StorageError):
+    """Storage refuses to read a part of the index, so every thread has to be looked at."""
+
+
+class MissingCheckpointError(NappaiError):
+    """A run was started from a checkpoint that is not stored, or is no longer."""
+
+
+class ThreadDeletedError(NappaiError):
+    """The thread was deleted while this run was in flight."""
+
+
+class ThreadLimitError(NappaiError):
+    """`max_threads` is reached and no thread has finished."""
+
+
+class NamedStateError(NappaiError):
+    """A save, load or clear has the status `error`."""
+
+
+def check_format(found: int, known: int, what: str) -> None:
+    if found > known:
+        raise StorageError(
+            f"{what} is stored in format {found}, and this release reads format {known}: "
+            "upgrade langgraph-nappai"
+        )

@@ -1,0 +1,1 @@
+"""Values to bytes and back. docs/stored-format.md describes the result."""

@@ -1,0 +1,114 @@
+"""Chains: append-only runs of bytes from which the values of one thread take slices.
+
+A chain is stored as chunks, each of which names the chunk before it. Two workers that append at
+the same offset choose different nonces, so a chain may split into branches, and no chunk ever
+changes. A chunk together with all those before it is addressed by a `Tip`.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import ormsgpack
+from langgraph.checkpoint.serde.base import CipherProtocol
+
+from langgraph_nappai.core.errors import StorageError
+
+Blob: TypeAlias = bytes | tuple[str, bytes]  # plain bytes, or a cipher's name and its output
+Cipher: TypeAlias = CipherProtocol | None
+
+LARGEST_CHUNK = 256 * 1024
+
+
+def encrypt(data: bytes, cipher: Cipher) -> Blob:
+    return data if cipher is None else cipher.encrypt(data)
+
+
+def decrypt(blob: Blob, cipher: Cipher) -> bytes:
+    if isinstance(blob, bytes):
+        return blob
+    if cipher is None:
+        raise StorageError("this data is encrypted: pass its EncryptedSerializer as serde")
+    try:
+        return cipher.decrypt(*blob)
+    except ValueError as error:
+        raise StorageError("cannot decrypt: this data was stored with another key") from error
+
+
+class Branch:
+    """One line of a chain's chunks from its start, decrypted and joined."""
+
+    __slots__ = ("chain", "data", "encrypted", "ends", "nonces")
+
+    def __init__(self, chain: str, encrypted: bool) -> None:
+        self.chain = chain
+        self.encrypted = encrypted
+        self.data = bytearray()
+        self.ends: list[int] = []
+        self.nonces: list[bytes] = []
+
+    def has(self, end: int, nonce: bytes) -> bool:
+        index = bisect_left(self.ends, end)
+        return index < len(self.ends) and (self.ends[index], self.nonces[index]) == (end, nonce)
+
+    def tip(self, offset: int) -> Tip:
+        """The first chunk that reaches `offset`."""
+        index = bisect_left(self.ends, offset)
+        return Tip(self.chain, self.ends[index], self.nonces[index], self)
+
+    def append(self, data: bytes, nonce: bytes | None = None) -> None:
+        self.data += data
+        self.ends.append(len(self.data))
+        self.nonces.append(nonce or os.urandom(6))
+
+    def up_to(self, end: int) -> Branch:
+        """This branch if it stops at `end`, or else a copy that does."""
+        if end == len(self.data):
+            return self
+        copy, count = Branch(self.chain, self.encrypted), bisect_right(self.ends, end)
+        copy.data, copy.ends, copy.nonces = self.data[:end], self.ends[:count], self.nonces[:count]
+        return copy
+
+    def packed(self, low: int, high: int, cipher: Cipher) -> Iterator[tuple[int, bytes, bytes]]:
+        """The end, nonce and stored form of each chunk between two offsets."""
+        ends, nonces = self.ends, self.nonces
+        for index in range(bisect_right(ends, low), bisect_right(ends, high)):
+            before = (ends[index - 1], nonces[index - 1]) if index else None
+            blob = encrypt(bytes(self.data[before[0] if before else 0 : ends[index]]), cipher)
+            body = ormsgpack.packb((ends[index], nonces[index], before, blob))
+            yield ends[index], nonces[index], body
+
+
+class Tip:
+    """The address of a chunk. `branch` is None until the chain has been read that far."""
+
+    __slots__ = ("branch", "chain", "end", "nonce")
+
+    def __init__(self, chain: str, end: int, nonce: bytes, branch: Branch | None = None) -> None:
+        self.chain = chain
+        self.end = end
+        self.nonce = nonce
+        self.branch = branch
+
+
+def link(tip: Tip, bodies: Iterable[bytes], known: list[Branch], cipher: Cipher) -> Branch | None:
+    """The branch that holds `tip`, from stored chunks on top of a known branch; None at a gap."""
+    stored = {(one[0], one[1]): one for one in map(ormsgpack.unpackb, bodies)}
+    missing = []
+    address, base = (tip.end, tip.nonce), None
+    while address and not (base := next((b for b in known if b.has(*address)), None)):
+        if address not in stored:
+            return None
+        missing.append(chunk := stored[address])
+        address = chunk[2] and tuple(chunk[2])
+    if base and not missing:
+        return base
+    plain = [(decrypt(blob, cipher), nonce) for _, nonce, _, blob in reversed(missing)]
+    encrypted = not isinstance(missing[0][3], bytes)
+    branch = base.up_to(address[0]) if base else Branch(tip.chain, encrypted)
+    for data, nonce in plain:
+        branch.append(data, nonce)
+    return branch

@@ -1,0 +1,142 @@
+"""A quick way to serialize lists of LangChain's own messages.
+
+LangGraph's serializer calls `model_dump()` on every old message at every step, and validates
+each again at every load. Here a message's fields are packed as they stand and rebuilt without
+validation. That gives the same result because each message is validated once, when it is
+new; one that validation would change, or that holds more than plain data, goes through the
+serializer instead.
+"""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import ormsgpack
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.format.values import Match
+
+_CLASSES: dict[str, type[BaseMessage]] = {
+    "human": HumanMessage,
+    "ai": AIMessage,
+    "tool": ToolMessage,
+    "system": SystemMessage,
+    "chat": ChatMessage,
+    "function": FunctionMessage,
+}
+KNOWN = frozenset(_CLASSES.values())
+_FIELDS = {cls: set(cls.model_fields) for cls in KNOWN}
+_PLAIN_ONLY = (
+    ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    | ormsgpack.OPT_PASSTHROUGH_DATETIME
+    | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+    | ormsgpack.OPT_PASSTHROUGH_UUID
+)
+
+
+def as_entries(items: list[Any], serde: SerializerProtocol) -> tuple[list[Any], bytes]:
+    """For each item its fields or the serializer's output, not yet proven, and their bytes."""
+    entries = [
+        item.__dict__
+        if type(item) in KNOWN and not item.__pydantic_extra__
+        else serialized(item, serde)
+        for item in items
+    ]
+    try:
+        return entries, pack(entries)
+    except TypeError:
+        entries = [
+            entry if _is_plain(entry) else serialized(item, serde)
+            for item, entry in zip(items, entries, strict=True)
+        ]
+        return entries, pack(entries)
+
+
+def prove(
+    items: list[Any], entries: list[Any], size: int, match: Match, serde: SerializerProtocol
+) -> bool:
+    """Check the entries that are new among these `size` bytes; say whether all of them passed."""
+    slices, intact = match.slices.copy(), True
+    proven = max(match.unchanged, slices[0].stop if slices and slices[0].at <= 5 else 0)
+    for index in reversed(range(len(entries))):
+        if size <= proven:
+            break
+        packed = pack(entries[index])
+        stop, size = size, size - len(packed)
+        while slices and slices[-1].at > size:
+            slices.pop()
+        is_new = type(entries[index]) is dict and not (slices and slices[-1].stop >= stop)
+        if is_new and not _survives_validation(type(items[index]), packed):
+            entries[index] = serialized(items[index], serde)
+            intact = False
+    return intact
+
+
+def unpack(data: bytes, serde: SerializerProtocol) -> list[Any]:
+    # None of these thousands of new objects is garbage. Collecting among them would take most
+    # of the time, and would age them until they set off collections of the whole heap.
+    if collecting := gc.isenabled():
+        gc.disable()
+    try:
+        return rebuild(ormsgpack.unpackb(data), serde)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def rebuild(entries: list[Any], serde: SerializerProtocol) -> list[Any]:
+    items = []
+    assign = object.__setattr__
+    # A set for each message would be a fifth of a saver's work. One that already names every
+    # field can serve a whole list: a name added to it changes no other message's data.
+    fields_of = {cls: fields.copy() for cls, fields in _FIELDS.items()}
+    for entry in entries:
+        if type(entry) is not dict:
+            items.append(serde.loads_typed((entry[0], entry[1]))[0])
+            continue
+        cls = _CLASSES[entry["type"]]
+        fields = fields_of[cls]
+        if entry.keys() != fields:  # stored by a LangChain with other fields
+            items.append(cls(**entry))
+            continue
+        message = object.__new__(cls)
+        assign(message, "__dict__", entry)
+        assign(message, "__pydantic_fields_set__", fields)
+        assign(message, "__pydantic_extra__", {})
+        assign(message, "__pydantic_private__", None)
+        items.append(message)
+    return items
+
+
+def serialized(item: object, serde: SerializerProtocol) -> tuple[str, bytes]:
+    return serde.dumps_typed([item])  # in a list, where the serializer would have met it
+
+
+def pack(entries: object) -> bytes:
+    return ormsgpack.packb(entries, option=_PLAIN_ONLY)
+
+
+def _is_plain(entry: object) -> bool:
+    try:
+        pack(entry)
+    except TypeError:
+        return False
+    return True
+
+
+def _survives_validation(cls: type[BaseMessage], packed: bytes) -> bool:
+    try:
+        return pack(cls(**ormsgpack.unpackb(packed)).__dict__) == packed
+    except Exception:
+        return False

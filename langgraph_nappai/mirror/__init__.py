@@ -1,0 +1,1 @@
+"""`history=`: keeping a transcript in step with a thread."""

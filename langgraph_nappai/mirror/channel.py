@@ -1,0 +1,209 @@
+"""Finding the messages in a checkpoint, and putting other messages in their place."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage, RemoveMessage
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, empty_checkpoint
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
+
+from langgraph_nappai.checkpoint import transcript_channel
+from langgraph_nappai.checkpoint.ids import next_version
+from langgraph_nappai.checkpoint.locks import unfenced
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
+from langgraph_nappai.checkpoint.reading import delta_history, pending_writes
+from langgraph_nappai.checkpoint.status import is_trigger
+from langgraph_nappai.checkpoint.writing import PutRequest
+from langgraph_nappai.core.private import DEEP_AGENT_SUMMARY, DeltaSnapshot
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Record
+from langgraph_nappai.history import rows
+from langgraph_nappai.mirror.items import CLOSURE_PREFIX
+
+_CHECKPOINT_FORMAT = 4
+_ROLES = ("user", "human", "assistant", "ai", "system")
+_OVERWRITE = "__overwrite__"
+
+
+class Step(NamedTuple):
+    """A put that has just been stored, with the messages as the graph handed them over."""
+
+    record: Record
+    given: Any
+    only_grew: bool
+
+
+def check(key: str, put: PutRequest) -> None:
+    """Refuse a graph whose messages cannot be mirrored, rather than store nothing."""
+    values = put.checkpoint["channel_values"]
+    value = _unwrapped(values.get(key))
+    if isinstance(value, (list, *transcript_channel.TYPES)):
+        return
+    if value is None and key in put.metadata.get(DELTA_COUNTERS, ()):
+        return
+    if value is not None:
+        problem = f"it holds a {type(value).__name__}, not a list of messages"
+    elif others := [name for name, other in values.items() if _holds_messages(other)]:
+        problem = f"the state has no such key. Did you mean messages_key={others[0]!r}?"
+    elif key in put.checkpoint["channel_versions"] and put.metadata.get("source") != "update":
+        problem = "the state has no such key"
+    else:
+        return
+    raise ValueError(f"history= cannot mirror {key!r}: {problem}")
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, DeltaSnapshot) else value
+
+
+def _holds_messages(value: Any) -> bool:
+    if isinstance(value, transcript_channel.TYPES):
+        return True
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, dict):
+        return "content" in first and ("role" in first or "type" in first)
+    if isinstance(first, tuple) and len(first) == 2:
+        return isinstance(first[0], str) and first[0] in _ROLES
+    return isinstance(first, BaseMessage)
+
+
+def added(
+    codec: Codec, log: ThreadLog, key: str, step: Step, length: int
+) -> Steps[list[Any] | None]:
+    """What a put appends to a list of `length` messages, or None if it does more than that."""
+    record, given, only_grew = step
+    if key in (record.delta_depths or ()):
+        parent = yield from log.recall(ROOT, record.parent_id or "")
+        batches = unfenced(record, parent.writes if parent else ())
+        yield from log.load_chunks([batch.payload for batch in batches], codec.cipher)
+        writes = [value for *_, value in pending_writes(codec, batches, [key])]
+        return None if any(map(_replaces, writes)) else _replay([], writes)
+    if isinstance(given, list):
+        return given[length:] if only_grew else None
+    if getattr(given, "base", None) == length and given.parent_transcript_id is None:
+        return [entry.value for entry in given.entries]
+    return None
+
+
+def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Steps[list[Any]]:
+    if record and key in (record.delta_depths or ()):
+        histories = yield from delta_history(codec, log, ROOT, record, [key])
+        seed, writes = histories[key].get("seed"), histories[key]["writes"]
+        return _replay(_unwrapped(seed) or [], [value for *_, value in writes])
+    value = record.value(key) if record else None
+    if value is None:
+        return []
+    yield from log.load_chunks([value], codec.cipher)
+    if transcript_channel.pointer(value):
+        return [entry.value for entry in transcript_channel.entries_of(codec, value)]
+    messages = _unwrapped(codec.unpack(value))
+    return messages if isinstance(messages, list) else []
+
+
+def with_task_writes(
+    codec: Codec, log: ThreadLog, entry: Entry, key: str, messages: list[Any]
+) -> Steps[list[Any]]:
+    """`messages`, and those that the checkpoint's finished tasks add, as `get_state` shows them."""
+    yield from log.load_chunks([batch.payload for batch in entry.writes], codec.cipher)
+    result = list(messages)
+    for *_, write in pending_writes(codec, entry.writes, [key]):
+        new = [] if _replaces(write) else _listed(write)
+        if new[: len(messages)] == messages:  # a key without a reducer is written whole
+            new = new[len(messages) :]
+        known = set(filter(None, map(_id_of, result)))
+        result += [item for item in new if _id_of(item) not in known]
+    return result
+
+
+def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:
+    """A `DeltaChannel`'s messages. Its reducer is out of reach; this merges as `add_messages`."""
+    state: dict[object, Any] = {}
+    for write in (seed, *writes):
+        if (whole := _overwrite(write)) is not None:
+            state, write = {}, whole
+        for item in _listed(write):
+            id, removes = _id_of(item), _is_removal(item)
+            if not removes:
+                state[id or object()] = _as_message(item)
+            elif id == REMOVE_ALL_MESSAGES:
+                state = {}
+            else:
+                state.pop(id, None)
+    return list(state.values())
+
+
+def _as_message(item: Any) -> Any:
+    try:
+        return rows.without_new_id(item, "an item")
+    except ValueError:
+        return item
+
+
+def _replaces(write: Any) -> bool:
+    return _overwrite(write) is not None or any(map(_is_removal, _listed(write)))
+
+
+def _overwrite(write: Any) -> list[Any] | None:
+    """The messages of an `Overwrite`, which a JSON client sends as a dict."""
+    if isinstance(write, Overwrite):
+        return write.value or []
+    if isinstance(write, dict) and _OVERWRITE in (*write, write.get("type")):
+        return write.get(_OVERWRITE) or write.get("value") or []
+    return None
+
+
+def _listed(write: Any) -> list[Any]:
+    return write if isinstance(write, list) else [write]
+
+
+def _id_of(item: Any) -> Any:
+    return item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
+
+
+def _is_removal(item: Any) -> bool:
+    if isinstance(item, dict):
+        return "remove" in (item.get("type"), item.get("role"))
+    return isinstance(item, RemoveMessage)
+
+
+def is_between_steps(head: CheckpointTuple | None, messages: list[Any]) -> bool:
+    """Whether an `update_state` left nodes due that other messages would not upset."""
+    if head is None or head.pending_writes or head.metadata.get("source") != "update":
+        return False
+    return not any(str(getattr(one, "id", "")).startswith(CLOSURE_PREFIX) for one in messages)
+
+
+def seed(
+    key: str, before: list[Any], messages: list[Any], head: CheckpointTuple | None, finished: bool
+) -> PutRequest:
+    """A checkpoint like `head`, with these messages in place of those `before`."""
+    checkpoint: Checkpoint = empty_checkpoint()
+    checkpoint["v"] = _CHECKPOINT_FORMAT
+    checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
+    metadata: dict[str, Any] = {"source": "update", "step": 0, "parents": {}}
+    if head is not None:
+        old = head.checkpoint
+        checkpoint["channel_versions"] = old["channel_versions"]
+        checkpoint["versions_seen"] = old["versions_seen"]
+        checkpoint["channel_values"] = old["channel_values"]
+        metadata["step"] = head.metadata.get("step", -1) + 1
+        counters: Any = dict(head.metadata).get(DELTA_COUNTERS, {})
+        if others := {name: counters[name] for name in counters if name != key}:
+            metadata[DELTA_COUNTERS] = others
+    values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+    dropped = [name for name in values if finished and is_trigger(name)]
+    if DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
+        dropped.append(DEEP_AGENT_SUMMARY)  # it stands for messages that are gone or changed
+    for name in dropped:
+        del values[name]
+    values[key] = messages
+    changed = dict.fromkeys([key, *dropped], next_version(max(versions.values(), default=None)))
+    versions.update(changed)
+    return PutRequest(
+        ROOT, head.checkpoint["id"] if head else None, checkpoint, metadata, {}, changed
+    )

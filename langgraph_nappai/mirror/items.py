@@ -1,0 +1,200 @@
+"""The messages in a graph's state, as the transcript sees them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
+
+from langgraph_nappai.history import parts, rows
+
+logger = logging.getLogger("langgraph_nappai")
+
+CLOSURE_PREFIX = "unanswered-"
+NO_ID = "text-"  # begins the key of a message that has no id
+_UNSTORED = "[this message could not be stored]"
+_ROOM_FOR_ID = 200  # bytes
+LOST = (
+    "No result: the run stopped before this tool call was answered, and any approval that it "
+    "was waiting for was lost. Check whether it took effect before calling it again."
+)
+
+
+class Item(NamedTuple):
+    key: str  # the message's id, made unique
+    body: str
+    digest: bytes
+    raw: Any  # the dict, pair or text that stands in the state, if it is no message object
+    hidden: bool  # in the state but not part of the conversation, as a summary is
+
+
+def digest(body: str) -> bytes:
+    return hashlib.blake2b(body.encode(), digest_size=12).digest()
+
+
+def unique(name: str, *taken: Container[str]) -> str:
+    """`operator.add` lets one id appear twice."""
+    key, copies = name, 1
+    while any(key in keys for keys in taken):
+        key, copies = f"{name}~{copies}", copies + 1
+    return key
+
+
+def as_items(state: Iterable[Any], earlier: Container[str] = ()) -> list[Item]:
+    items: dict[str, Item] = {}
+    for given in state:
+        message, body = _storable(given)
+        key = unique(message.id or NO_ID + digest(body).hex(), earlier, items)
+        if not message.id:
+            body = rows.encode(message.model_copy(update={"id": key}), "a message")
+        raw = given if not isinstance(given, BaseMessage) and _is_json(given) else None
+        is_summary = message.additional_kwargs.get("lc_source") == "summarization"
+        hidden = is_summary and len(body) < rows.LARGEST_ROW // 4  # it must fit in a mark
+        items[key] = Item(key, body, digest(body), raw, hidden)
+    return list(items.values())
+
+
+def key_without_id(item: Item) -> str:
+    row = json.loads(item.body)
+    row["data"]["id"] = None
+    return NO_ID + digest(json.dumps(row)).hex()
+
+
+def loadable(messages: list[Any], check: parts.Check) -> list[Any]:
+    """The list with text in place of the parts on which `check`, a serializer, raises."""
+    if parts.passes(check, messages, depth=8):
+        return messages
+    kept = []
+    for given in messages:
+        message = parts.replace_refused(given, check)
+        if message is not given:
+            name = getattr(given, "id", None)
+            logger.warning("the graph gets message %r without a part that it cannot store", name)
+            if isinstance(message, BaseMessage) and not parts.passes(check, message):
+                message = parts.replace_refused(_placeholder(message), check)
+        kept.append(message)
+    return kept
+
+
+def _storable(given: Any) -> tuple[BaseMessage, str]:
+    message: BaseMessage = AIMessage(_UNSTORED, id=None)
+    try:
+        message = rows.without_new_id(given, "an item")
+        return message, rows.encode(message, "a message", _ROOM_FOR_ID)
+    except ValueError as refusal:
+        logger.warning("the transcript gets a placeholder: %s", refusal)
+    fields = {name: parts.replace_refused(part, rows.as_json) for name, part in message}
+    message = message.model_copy(update=fields)
+    if not _is_well_formed(message):
+        message = _retyped(message)
+    for _ in range(2):
+        try:
+            return message, rows.encode(message, "a message", _ROOM_FOR_ID)
+        except rows.TooLargeError:
+            message = parts.shortened(message, rows.LARGEST_MESSAGE - 4096)
+        except ValueError:
+            break
+    message = _placeholder(message)
+    return message, rows.encode(message, "a placeholder")
+
+
+def _is_well_formed(message: BaseMessage) -> bool:
+    try:
+        rows.encode(message, "a message")
+    except ValueError as refusal:
+        return isinstance(refusal, rows.TooLargeError)
+    return True
+
+
+def _retyped(message: BaseMessage) -> BaseMessage:
+    """A message of a standard class, with each field of this one that has the right type."""
+    base = _placeholder(message)
+    fields = dict(message)
+    if isinstance(message, AIMessage):
+        fields["tool_calls"] = [{**call, "id": str(call.get("id"))} for call in message.tool_calls]
+    kept = {
+        name: part
+        for name, part in fields.items()
+        if name != "type" and _is_well_formed(base.model_copy(update={name: part}))
+    }
+    return base.model_copy(update=kept)
+
+
+def _placeholder(message: BaseMessage) -> BaseMessage:
+    """Keeps the role, the tool calls and, if it fits, the text, so the conversation stays valid."""
+    text = message.content if isinstance(message.content, str) else ""
+    fields: dict[str, Any] = {
+        "content": text if 0 < len(text) < 100_000 else _UNSTORED,
+        "id": None if message.id is None else str(message.id),
+        "additional_kwargs": {rows.PLACEHOLDER: True},
+    }
+    if isinstance(message, ToolMessage):
+        return ToolMessage(tool_call_id=str(message.tool_call_id), **fields)
+    if isinstance(message, AIMessage):
+        calls = [
+            ToolCall(name=str(call.get("name")), args={}, id=str(call.get("id")))
+            for call in message.tool_calls
+        ]
+        return AIMessage(tool_calls=calls, **fields)
+    role = message.type if message.type in ("human", "system") else "ai"
+    return rows.as_message((role, ""), "").model_copy(update=fields)
+
+
+def _is_json(given: object) -> bool:
+    try:
+        rows.as_json(given)
+        return len(json.dumps(given)) < rows.LARGEST_ROW - _ROOM_FOR_ID
+    except (TypeError, ValueError, RecursionError):
+        return False
+
+
+def repaired(state: list[Any]) -> list[Any]:
+    """The list with each tool call answered once, right after it is made, as providers demand."""
+    groups: list[tuple[list[Any], list[ToolMessage]]] = []  # a message with results, and closures
+    # Some providers give every call one id, or number them from 0 in each turn.
+    waiting: dict[str, list[tuple[int, ToolMessage | None]]] = {}
+    closure_ids: set[str] = set()
+    for given in state:
+        try:
+            message = rows.as_message(given, "an item")
+        except ValueError:
+            message = None
+        if isinstance(message, ToolMessage):
+            closure_ids.add(message.id or "")
+            # A call without an id takes whichever result no other call claims.
+            if calls := waiting.get(message.tool_call_id) or waiting.get(""):
+                index, closure = calls.pop(0)
+                groups[index][0].append(given)
+                if closure:
+                    groups[index][1].remove(closure)
+            continue
+        groups.append(([given], []))
+        made: dict[str, list[tuple[int, ToolMessage | None]]] = defaultdict(list)
+        for call_id, name in _calls(message) if isinstance(message, AIMessage) else ():
+            closure = None
+            if name is not None:
+                id = unique(f"{CLOSURE_PREFIX}{message and message.id}-{call_id}", closure_ids)
+                closure_ids.add(id)
+                closure = ToolMessage(LOST, id=id, tool_call_id=call_id, name=name, status="error")
+                groups[-1][1].append(closure)
+            made[call_id].append((len(groups) - 1, closure))
+        waiting |= made
+    return [given for kept, closures in groups for given in (*kept, *closures)]
+
+
+def _calls(message: AIMessage) -> list[tuple[str, str | None]]:
+    """The id and name of each call. One that no tool node would run has no name, nor a closure."""
+
+    def id_of(call: Mapping[str, Any]) -> str:
+        return "" if call.get("id") is None else str(call["id"])
+
+    calls: list[tuple[str, str | None]] = [(id_of(c), c["name"]) for c in message.tool_calls]
+    calls += [(id_of(call), None) for call in message.invalid_tool_calls]
+    content = () if calls or isinstance(message.content, str) else message.content
+    blocks = [block for block in content if isinstance(block, dict)]
+    return calls + [(id_of(b), None) for b in blocks if b.get("type") in ("tool_use", "tool_call")]

@@ -1,0 +1,298 @@
+"""When a transcript is written and read, and what happens if that fails.
+
+The checkpoint is always stored first, and the transcript follows from it. A failure there
+never breaks a run: the thread joins a backlog, and is replayed from its checkpoints later.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from langchain_core.chat_history import BaseChatMessageHistory
+
+from langgraph_nappai.checkpoint.hooks import TranscriptHooks
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.status import how_it_stopped
+from langgraph_nappai.checkpoint.threads import Threads
+from langgraph_nappai.checkpoint.writing import PutRequest, WritesRequest, store_checkpoint
+from langgraph_nappai.core.errors import NappaiError, OutdatedError, StorageError
+from langgraph_nappai.core.keyed_lock import KeyedLock
+from langgraph_nappai.core.shield import shielded
+from langgraph_nappai.core.steps import DONE, Steps, outcome, retrying, run, together
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Record
+from langgraph_nappai.history.memory import ChatHistory, ChatMemory
+from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.mirror import channel
+from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, Overdue
+from langgraph_nappai.mirror.channel import Step
+from langgraph_nappai.mirror.foreign import ForeignTranscript, call
+from langgraph_nappai.mirror.link import Link
+
+logger = logging.getLogger("langgraph_nappai")
+
+HistoryFactory = Callable[[str], BaseChatMessageHistory]
+_BUSY_TIMEOUT = 30
+_FLUSHED_AT_ONCE = 64
+
+
+class Mirror(TranscriptHooks):
+    def __init__(self, factory: HistoryFactory, key: str, threads: Threads) -> None:
+        if ChatMemory in getattr(factory, "__mro__", ()):
+            raise TypeError("history must be an instance of a chat memory, not its class")
+        if not isinstance(key, str):
+            raise TypeError(f"messages_key must be a string, not {type(key).__name__}")
+        if not callable(factory):
+            raise TypeError(
+                "history must be a chat memory, or a function from a session id to its history, "
+                f"not a {type(factory).__name__}"
+            )
+        self._factory = factory
+        self._memory = factory if isinstance(factory, ChatMemory) else None
+        self._key = key.strip()
+        self._threads = threads
+        self._busy = KeyedLock()
+        self._backlog = Backlog(lambda due: run(self._flush(due)))
+        self._cancelled_puts: set[Future[Any]] = set()
+
+    def needed_from(self, log: ThreadLog) -> str | None:
+        link: Link | None = log.transcript
+        if log.head is None or (link and link.is_in_step(log)):
+            return None
+        return (link and link.position(log)) or ""
+
+    def store(self, codec: Codec, log: ThreadLog, put: PutRequest) -> Steps[Record]:
+        channel.check(self._key, put)
+        thread_id, is_new = log.thread_id, self._key in put.new_versions
+        given = put.checkpoint["channel_values"].get(self._key, []) if is_new else []
+        given = given.copy() if isinstance(given, list) else given
+        self._threads.pinned.add(thread_id)
+        try:
+            storing = store_checkpoint(codec, log, put)
+            record, appended = yield from shielded(storing, self._cancelled_puts)
+        except BaseException as error:
+            if isinstance(error, StorageError) or not isinstance(error, Exception):
+                self._backlog.add(thread_id, codec.serde)  # the checkpoint may land all the same
+            elif thread_id not in self._backlog.threads:
+                self._threads.pinned.discard(thread_id)
+            raise
+        if not record.scheduled and self._key not in record.channels and put.run:
+            logger.warning("history= found no %r in thread %r", self._key, thread_id)
+        step = Step(record, given, self._key in appended)
+        # Under the lock, whoever ends the run or releases the lock writes the whole turn at once.
+        may_wait = bool(record.grant and record.scheduled and put.run and self._memory)
+        yield from self._write_or_postpone(codec, log, step, may_wait)
+        return record
+
+    def store_writes(
+        self, codec: Codec, log: ThreadLog, request: WritesRequest, storing: Steps[None]
+    ) -> Steps[None]:
+        is_latest = log.head is None or request.id >= log.head.id
+        if is_latest and any(name == self._key for name, _ in request.writes):
+            # The run may be cancelled before a checkpoint takes these messages in.
+            overdue = self._backlog.add(log.thread_id, codec.serde)
+            overdue.writes_after = max(overdue.writes_after, request.id)
+        yield from storing
+        if request.hold and how_it_stopped(request.writes, request.task_id):
+            yield from self.catch_up(codec, log)
+
+    def catch_up(self, codec: Codec, log: ThreadLog) -> Steps[None]:
+        return self._write_or_postpone(codec, log, None, False)
+
+    def before_unlock(self, thread_id: str) -> Steps[None]:
+        overdue = self._backlog.threads.get(thread_id)
+        if overdue and overdue.is_planned:
+            with suppress(StorageError):  # it stays in the backlog
+                log = yield from self._threads.open(thread_id)
+                yield from self.catch_up(log.codec(overdue.serde), log)
+
+    def refresh(
+        self, codec: Codec, log: ThreadLog, entry: Entry | None
+    ) -> Steps[tuple[ThreadLog, Entry | None]]:
+        record = entry and entry.record
+
+        def both_ways() -> Steps[None]:
+            link = yield from self._write(codec, log, None, False)
+            if not log.gone and log.head is record:
+                yield from link.take_in(codec, self._threads, log, entry)
+
+        if entry is None:  # nothing to fall back on, and the thread must not start empty
+            yield from self._exclusively(log.thread_id, both_ways())
+        else:
+            done = yield from self._leniently(codec, log, both_ways())
+            if not done and self.needed_from(log) is not None:
+                yield from self._postpone(codec, log)
+        if log.head is record:
+            return log, entry
+        return (yield from self._threads.read(log.thread_id))
+
+    def delete(self, thread_id: str, erase: Callable[[], Steps[None]]) -> Steps[None]:
+        def both() -> Steps[None]:
+            transcript = yield from self._open(thread_id)
+            yield from transcript.clear()  # first, or a worker would refill the thread from it
+            yield from erase()
+            self._settle(thread_id)
+            yield from transcript.clear()  # what a run that began in between has added
+
+        return self._exclusively(thread_id, both())
+
+    def flush(self) -> Steps[None]:
+        for put in self._cancelled_puts.copy():
+            with suppress(Exception):
+                yield from outcome(put)
+        yield from self._flush(self._backlog.threads.copy())
+
+    def close(self) -> Steps[None]:
+        return self.flush() if self._backlog.close() else DONE
+
+    def _flush(self, due: dict[str, Overdue]) -> Steps[None]:
+        def attempt(thread_id: str, overdue: Overdue) -> Steps[None]:
+            log, entry = yield from self._threads.read(thread_id, use=False)
+            codec = log.codec(overdue.serde)
+
+            def everything() -> Steps[None]:
+                link = yield from self._write(codec, log, None, False)
+                if entry and entry.id == overdue.writes_after:
+                    yield from link.write_out_tasks(codec, log, entry)
+                if link.is_in_step(log):
+                    self._settle(thread_id)
+
+            try:
+                yield from self._exclusively(thread_id, everything())
+            except StorageError:
+                yield from self._postpone(codec, log)
+                raise
+
+        def one(thread_id: str) -> Steps[StorageError | None]:
+            try:
+                yield from retrying(partial(attempt, thread_id, due[thread_id]))
+            except StorageError as error:
+                due[thread_id].failures += 1
+                return error
+            return None
+
+        # Sessions that keep failing come last, so that no other waits for their timeouts.
+        names = sorted(due, key=lambda name: due[name].failures)
+        results = yield from together(map(one, names), _FLUSHED_AT_ONCE)
+        if failures := [error for error in results if error]:
+            raise StorageError(
+                f"the transcripts of {len(failures)} threads are not yet stored: {failures[0]}"
+            ) from failures[0]
+
+    def _write_or_postpone(
+        self, codec: Codec, log: ThreadLog, step: Step | None, may_wait: bool
+    ) -> Steps[None]:
+        try:
+            done = yield from self._leniently(codec, log, self._write(codec, log, step, may_wait))
+        except BaseException:
+            self._backlog.add(log.thread_id, codec.serde)
+            raise
+        if not done:
+            yield from self._postpone(codec, log)
+
+    def _write(
+        self, codec: Codec, log: ThreadLog, step: Step | None, may_wait: bool
+    ) -> Steps[Link]:
+        """Bring the transcript in step, or if that `may_wait`, only prepare its rows."""
+        link, thread_id = log.transcript or (yield from self._link(log)), log.thread_id
+        overdue = self._backlog.threads.get(thread_id)
+        if step and may_wait and not _has_stopped(log, step.record):
+            planned = yield from link.plan(codec, log, step)
+            if planned and self._memory:
+                self._backlog.add(thread_id, codec.serde).is_planned = True
+                self._memory._unwritten[thread_id] = partial(self.before_unlock, thread_id)
+                return link
+        has_expired = overdue and log.head is None and overdue.messages
+        if overdue and has_expired and log.header.deleted_up_to in (None, overdue.deleted_up_to):
+            yield from link.write_missing(overdue.messages)
+        was_behind = overdue or not (step or link.is_in_step(log))
+        yield from link.write_out(codec, log, step)
+        if was_behind:
+            yield from self._threads.pin(log, False)
+        overdue, head_id = self._backlog.threads.get(thread_id), log.head.id if log.head else ""
+        self._settle(thread_id)
+        if overdue and overdue.writes_after and overdue.writes_after >= head_id:
+            self._backlog.add(thread_id, codec.serde).writes_after = overdue.writes_after
+        return link
+
+    def _link(self, log: ThreadLog) -> Steps[Link]:
+        transcript = yield from self._open(log.thread_id)
+        memory = yield from transcript.identity()
+        link = Link(transcript, memory, self._key)
+        name, _, position = (log.header.mirrored or "").partition(" ")
+        # Format 1 knew a memory by its table's name, which another keyspace's may have too.
+        if name == (self._memory._backend.name if self._memory else "other:") != memory:
+            _, _, last_write = yield from transcript.load()
+            if last_write:  # it has the session, or has cleared it, so it is the memory meant
+                yield from link.note(log, position)
+        log.transcript = link
+        return link
+
+    def _open(self, thread_id: str) -> Steps[Transcript]:
+        if self._memory:
+            return self._memory(thread_id)._session
+        history = yield from call(lambda: self._factory(thread_id))
+        if isinstance(history, ChatHistory):
+            return history._session
+        return ForeignTranscript(history, thread_id)
+
+    def _exclusively(self, thread_id: str, steps: Steps[Any]) -> Steps[Any]:
+        deadlocks = yield from self._busy.would_deadlock(thread_id)
+        if deadlocks:  # so go ahead, as another process would
+            return (yield from steps)
+        try:
+            yield from self._busy.enter(thread_id, _BUSY_TIMEOUT)
+        except TimeoutError:
+            raise StorageError(f"the transcript of thread {thread_id!r} stays busy") from None
+        try:
+            yield from steps
+        finally:
+            self._busy.leave(thread_id)
+
+    def _leniently(self, codec: Codec, log: ThreadLog, steps: Steps[Any]) -> Steps[bool]:
+        """Run `steps` unless the memory fails or is known to hang, and say whether they ran."""
+        began, overdue = time.monotonic(), self._backlog.threads.get(log.thread_id)
+        deadlocks = yield from self._busy.would_deadlock(log.thread_id)
+        if deadlocks or (overdue and began < overdue.skip_until):
+            return False
+        try:
+            yield from self._exclusively(log.thread_id, steps)
+        except OutdatedError:
+            raise
+        except StorageError as error:
+            # A failure that took a timeout to show must not be paid for at every step.
+            if (took := time.monotonic() - began) > 1:
+                overdue = self._backlog.add(log.thread_id, codec.serde)
+                overdue.skip_until = time.monotonic() + min(3 * took, LONGEST_PAUSE)
+            logger.warning("thread %r goes on without its transcript: %s", log.thread_id, error)
+            return False
+        return True
+
+    def _postpone(self, codec: Codec, log: ThreadLog) -> Steps[None]:
+        """Leave a thread in the backlog, and keep what its transcript is to be made from."""
+        overdue = self._backlog.add(log.thread_id, codec.serde)
+        self._threads.pinned.add(log.thread_id)
+        with suppress(NappaiError):  # each retry tries this again
+            if log.head:
+                overdue.messages = yield from channel.stored(codec, log, log.head, self._key)
+                overdue.deleted_up_to = log.header.deleted_up_to
+                yield from self._threads.pin(log, True)
+
+    def _settle(self, thread_id: str) -> None:
+        self._backlog.threads.pop(thread_id, None)
+        self._threads.pinned.discard(thread_id)
+        if self._memory:
+            self._memory._unwritten.pop(thread_id, None)
+
+
+def _has_stopped(log: ThreadLog, record: Record) -> bool:
+    """A task's interrupt or error can be stored before its checkpoint is."""
+    entry = log.entries.get(ROOT, record.id)
+    return entry is None or any(writes.stopped for writes in entry.writes)

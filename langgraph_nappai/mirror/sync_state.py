@@ -1,0 +1,284 @@
+"""What this process knows of one transcript, and the writes that bring it in step with a state.
+
+A transcript only grows, and an edit rewrites a row in its place. Which rows are in the graph's
+state, and in what order, follows from the rows alone until something other than appending
+happens. Then the rows concerned get a *mark*, in a table of its own.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+
+from langgraph_nappai.core.clock import now, ticks_at
+from langgraph_nappai.core.errors import check_format
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.history import rows
+from langgraph_nappai.history.backend import Change, Row
+from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.mirror.items import (
+    CLOSURE_PREFIX,
+    NO_ID,
+    Item,
+    digest,
+    key_without_id,
+    unique,
+)
+
+FORMAT = 1
+_BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
+_BYTES_PER_MESSAGE = 500
+
+
+@dataclass(slots=True)
+class Tracked:
+    """A message that the transcript has."""
+
+    row_id: UUID
+    written: int
+    digest: bytes
+    place: int | None  # orders the state; None when the message is not in it
+    # A summary lives in its mark alone. It counts only while the row that it follows exists,
+    # because langchain-community's `clear()` removes rows and knows nothing of marks.
+    follows: str | None = None
+    marked: bool = False
+
+
+class SyncState:
+    def __init__(self, transcript: Transcript, position: str | None) -> None:
+        self.transcript = transcript
+        self.position = position  # as the thread's header noted it when this was last in step
+        self.cursor = position  # the checkpoint whose messages `digests` lists
+        self.digests: dict[str, bytes] = {}  # by key, in the order of the graph's state
+        self.length: int | None = 0  # of that state, or None if appending to it is not enough
+        self.is_taken_in = False  # the graph's state has all that the transcript had when loaded
+        self.postponed_at: object = None  # how the thread stood when taking that in had to wait
+        self._tracked: dict[str, Tracked] = {}
+        self._newest: Row | None = None
+        self._newest_mark: Row | None = None
+        self._unchecked: dict[UUID, int] = {}
+        self._clock = 0
+        self._unsent: Change | None = None
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes this takes."""
+        return _BYTES_PER_MESSAGE * len(self._tracked) + (
+            len(self._newest.body or "") if self._newest else 0
+        )
+
+    def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
+        """Read the transcript, and return the state that it implies.
+
+        `known` has the graph's own objects by digest. They are used where nothing has changed.
+        """
+        began = now()
+        found, marked, latest = yield from self.transcript.load()
+        self._clock = max(began, latest)
+        self._newest = found[0] if found else None
+        self._unchecked = {row.id: row.written for row in found[:1]}
+        self._newest_mark = next((m for m in marked if m.id in self._unchecked), None)
+        marks = {mark.id: _read_mark(mark) for mark in marked}
+        row_ids = {str(row.id) for row in found} if marks else ()
+        hidden = [
+            mark._replace(body=marks[mark.id]["body"])
+            for mark in marked
+            if marks[mark.id].get("witness") in row_ids
+        ]
+        self._tracked, placed, tails = {}, [], set()
+        for row, message in self.transcript.decode([*reversed(found), *hidden]):
+            if row.id.clock_seq == _BY_GRAPH:
+                if row.id.node in tails and message.id in self._tracked:
+                    continue  # two workers mirrored one checkpoint at once
+                tails.add(row.id.node)
+            message.id = message.id or f"row-{row.id}"
+            mark = marks.get(row.id, {})
+            place = mark.get("place", row.id.time)
+            tracked = Tracked(
+                row.id, row.written, digest(row.body), place, mark.get("witness"), bool(mark)
+            )
+            key = unique(message.id, self._tracked)
+            self._tracked[key] = tracked
+            if place is not None:
+                item = known.get(tracked.digest) if key == message.id else None
+                if item is None and message.additional_kwargs.get(rows.PLACEHOLDER):
+                    item = _original(message, known)
+                placed.append((place, item or mark.get("raw") or message))
+        return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+    def adopt(self, items: list[Item]) -> None:
+        """Take these as the messages that the transcript was last brought in step with."""
+        self.digests = {item.key: item.digest for item in items if not self._is_owed(item.key)}
+        self.length = len(items) if len(self.digests) == len(items) else None
+
+    def has_changed(self) -> Steps[bool]:
+        """One small read. Whoever edits or marks an older row also rewrites the newest."""
+        began, expected = now(), self._unchecked
+        since = min(expected, key=lambda id: id.time, default=None)
+        if (yield from self.transcript.stamps(len(expected) + 1, since)) != expected:
+            return True
+        # Writes may take the time of day only from a read, so that a later clear outranks them.
+        self._clock = max(self._clock, began)
+        self._unchecked = {self._newest.id: self._newest.written} if self._newest else {}
+        return False
+
+    def has_turn_from_elsewhere(self) -> bool:
+        return any(
+            tracked.place and tracked.row_id.clock_seq == _BY_GRAPH and key not in self.digests
+            for key, tracked in self._tracked.items()
+        )
+
+    def knows(self, key: str) -> bool:
+        return key in self._tracked
+
+    def append(self, items: list[Item], stamp: int) -> None:
+        """Plan the writes for new messages at the end of the state."""
+        self._plan(items, [], stamp)
+        self.digests.update((item.key, item.digest) for item in items)
+        self.length = len(self.digests)
+
+    def replace(self, items: list[Item], stamp: int) -> None:
+        """Plan the writes for any change. Rows that the graph has never seen are left alone."""
+        state = {item.key: item.digest for item in items}
+        self._follow_new_ids(items, state)
+        self._plan(items, [key for key in self.digests if key not in state], stamp)
+        self.digests, self.length = state, len(state)
+
+    def send(self) -> Steps[None]:
+        """Write what is planned. After a failure the very same rows are sent again."""
+        if self._unsent is not None:
+            yield from self.transcript.write(self._unsent)
+            self._unsent = None
+
+    def _follow_new_ids(self, items: list[Item], state: dict[str, bytes]) -> None:
+        """A message that was stored without an id keeps its row when a reducer gives it one."""
+        leaving = [key for key in self.digests if key.startswith(NO_ID) and key not in state]
+        for item in reversed(items) if leaving else ():
+            if item.key not in self._tracked and item.key not in self.digests:
+                name = key_without_id(item)
+                old = next((k for k in reversed(leaving) if k.partition("~")[0] == name), None)
+                if old in self._tracked:
+                    leaving.remove(old)
+                    self._tracked[item.key] = self._tracked.pop(old)
+                    self.digests[item.key] = self.digests.pop(old)
+
+    def _is_owed(self, key: str) -> bool:
+        """A tool call is closed on reading, but that is written only when the graph goes on."""
+        return key.startswith(CLOSURE_PREFIX) and key not in self._tracked
+
+    def _plan(self, items: list[Item], removed: list[str], stamp: int) -> None:
+        self._clock += 1
+        newest = self._newest
+        added: list[Row] = []
+        edited: list[Row] = []
+        marks: list[Row] = []
+        for item, tracked, is_new, moved in self._placed(items, stamp):
+            rewritten = item.digest not in (tracked.digest, self.digests.get(item.key))
+            if is_new and item.hidden and newest:
+                tracked.follows = str(newest.id)
+            if (is_new or rewritten) and not tracked.follows:
+                # An edit outranks the row that it replaces, but not a clear since then.
+                tracked.written += not is_new
+                (added if is_new else edited).append(
+                    Row(tracked.row_id, item.body, tracked.written)
+                )
+            # A row that is written again lives longer, and so must its mark.
+            needs_mark = tracked.marked or tracked.follows or item.raw is not None
+            if moved or ((is_new or rewritten) and needs_mark):
+                marks.append(self._mark(tracked, item))
+            if rewritten:
+                tracked.digest = item.digest
+        for key in removed:
+            if (gone := self._tracked.get(key)) and gone.place is not None:
+                gone.place = None
+                marks.append(self._mark(gone, None))
+
+        new_ids = {row.id for row in added}
+        if newest and (
+            edited
+            or any(mark.id not in new_ids for mark in marks)
+            or any(id.time <= newest.id.time for id in new_ids)
+        ):
+            edited += self._touch(newest, edited)
+            mark = self._newest_mark
+            if mark and mark.id == newest.id and all(mark.id != other.id for other in marks):
+                marks.append(mark._replace(written=mark.written + 1))
+        since = min((id.time for id in self._unchecked), default=0)
+        self._unchecked |= {r.id: r.written for r in (*added, *edited) if r.id.time >= since}
+        candidates = filter(None, (newest, *added, *edited))
+        self._newest = max(candidates, key=lambda row: (row.id.time, row.written), default=None)
+        for mark in marks:
+            if self._newest and mark.id == self._newest.id:
+                self._newest_mark = mark
+        self._clock = max([self._clock, *(row.written for row in (*edited, *marks))])
+        if added or edited or marks:
+            before = self._unsent or Change()
+            new = zip(before, (added, edited, marks), strict=True)
+            self._unsent = Change(*([*earlier, *later] for earlier, later in new))
+
+    def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, Tracked, bool, bool]]:
+        """Give each item a place above the one before, moving as few as may be."""
+        # Ids follow from the checkpoint, so two workers that mirror it write the same rows.
+        first = max(ticks_at(stamp), self._newest.id.time + rows.GAP if self._newest else 0)
+        fresh = sum(
+            item.key not in self._tracked and item.key not in self.digests for item in items
+        )
+        limit = 2**60
+        placed = []
+        for item in reversed(items):
+            tracked = self._tracked.get(item.key)
+            if item.key in self.digests and (tracked is None or tracked.place is None):
+                continue  # cleared, expired or removed by someone else since
+            if tracked is None:
+                fresh -= 1
+                limit = min(first + fresh * rows.GAP, limit - 1)
+                row_id = rows.row_id(limit, _BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6]))
+                tracked = self._tracked[item.key] = Tracked(row_id, self._clock, item.digest, limit)
+                placed.append((item, tracked, True, False))
+            else:
+                limit = min(tracked.place or tracked.row_id.time, limit - 1)
+                placed.append((item, tracked, False, limit != tracked.place))
+                tracked.place = limit
+        return placed[::-1]
+
+    def _touch(self, newest: Row, edited: list[Row]) -> list[Row]:
+        """Rewrite the newest row, which is how other workers learn of a change behind it."""
+        if any(row.id == newest.id for row in edited):
+            return []
+        for tracked in reversed(self._tracked.values()):
+            if tracked.row_id == newest.id:
+                tracked.written = newest.written + 1
+                break
+        return [newest._replace(written=newest.written + 1)]
+
+    def _mark(self, tracked: Tracked, item: Item | None) -> Row:
+        tracked.marked = True
+        mark: dict[str, Any] = {"format": FORMAT, "place": tracked.place}
+        if item and item.raw is not None:
+            mark["raw"] = item.raw
+        if item and tracked.follows:
+            mark |= {"body": item.body, "witness": tracked.follows}
+        return Row(tracked.row_id, json.dumps(mark), self._clock)
+
+
+def _original(placeholder: BaseMessage, known: Mapping[bytes, Any]) -> BaseMessage | None:
+    """The graph's own message, which a placeholder in the transcript must not replace."""
+    call_id = getattr(placeholder, "tool_call_id", None)
+    for message in known.values():
+        if isinstance(message, BaseMessage) and (
+            message.id == placeholder.id
+            or (call_id and not message.id and call_id == getattr(message, "tool_call_id", None))
+        ):
+            return message
+    return None
+
+
+def _read_mark(row: Row) -> dict[str, Any]:
+    mark: dict[str, Any] = json.loads(row.body)
+    check_format(mark["format"], FORMAT, "this transcript")
+    return mark

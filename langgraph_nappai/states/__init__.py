@@ -1,0 +1,1 @@
+"""Nappai's named states: save, load and clear."""

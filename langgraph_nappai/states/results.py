@@ -1,0 +1,105 @@
+"""Nappai's named states: what `save`, `load` and `clear` return, and how a key is scoped."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.errors import NamedStateError, StorageError
+from langgraph_nappai.states.scope import MakeMetadata
+
+
+class OperationStatus(StrEnum):
+    SAVED = "saved"
+    LOADED = "loaded"
+    SUCCESS = "success"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, slots=True)
+class StateResult:
+    """The outcome of `save`, `load` or `clear`."""
+
+    status: OperationStatus
+    key: str
+    checkpointer: Any = field(repr=False)
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+    error: str | None = None
+    _state: Any = field(default=None, repr=False)
+    _cause: Exception | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def state(self) -> Any:
+        """What was saved or loaded. After an error this raises, so None is always a real None."""
+        self.raise_for_status()
+        return self._state
+
+    def raise_for_status(self) -> None:
+        if self.status is OperationStatus.ERROR:
+            raise NamedStateError(self.error) from self._cause
+
+    def to_dict(self) -> dict[str, Any]:
+        """Nappai's four outputs. After an error, the metadata holds its cause under `error`."""
+        return {
+            "Saved Checkpoint": {
+                "execution_context": self._state,
+                "timestamp": self.metadata.get("last_updated"),
+            },
+            "Operation Status": self.status.value,
+            "Updated Metadata": self.metadata | ({"error": self.error} if self.error else {}),
+            "Checkpointer": {
+                "type": type(self.checkpointer).__name__,
+                "ready": not isinstance(self._cause, StorageError),
+            },
+        }
+
+
+def clean_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"key must be a string, not {type(key).__name__}")
+    key = key.strip()
+    if not key:
+        raise ValueError("key must not be blank")
+    inputs.check_key(key, "key")
+    return key
+
+
+def new_key() -> str:
+    return f"state_{secrets.token_hex(12)}"
+
+
+def running_config() -> Mapping[str, Any]:
+    """The `configurable` of the graph run that the caller is part of, if any."""
+    return (var_child_runnable_config.get() or {}).get("configurable") or {}
+
+
+def owner(thread_id: inputs.Id | None, shared: bool) -> str | None:
+    """The thread that a key belongs to, or None if it is shared."""
+    if inputs.flag(shared, "shared"):
+        if thread_id is not None:
+            raise ValueError("a key is either shared or belongs to thread_id, not both")
+        return None
+    if thread_id is None:
+        thread_id = running_config().get("thread_id")
+    return None if thread_id is None else inputs.identifier(thread_id, "thread_id")
+
+
+def scope_name(thread_id: str | None) -> str:
+    return "the shared scope" if thread_id is None else f"thread {thread_id!r}"
+
+
+def metadata_maker(metadata: inputs.Dictionary) -> MakeMetadata:
+    given = dict(inputs.entries(metadata, "metadata"))
+    return lambda saves: {
+        "version": f"{saves}.0",
+        "execution_id": f"exec_{secrets.token_hex(6)}",
+        **given,
+        "last_updated": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    }
