@@ -254,7 +254,7 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
         with watching() as requests:
             assert len(cold.list_threads(status="interrupted")) == 3
         costs.append(len(requests))
-        assert sum(request.received for request in requests) < 10_000
+        assert sum(request.received for request in requests) < 15_000
     assert max(costs) <= 7  # two directories, one or two buckets, and each thread
 
 

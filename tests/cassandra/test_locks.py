@@ -133,7 +133,7 @@ def test_workers_of_format_1_and_ours_exclude_each_other(worker, cassandra, tabl
 def test_one_os_thread_renews_all_locks_and_a_late_renewal_loses_only_its_own(worker, monkeypatch):
     saver = worker()
     monkeypatch.setattr(lease, "LEASE", 3)
-    late, landed = Lease(saver._threads.backend, "late"), threading.Event()
+    late, landed = Lease(worker()._threads.backend, "late"), threading.Event()
     swap = late._backend.swap_lease
 
     def answered_late(*arguments):
