@@ -75,7 +75,7 @@ class Checkpointer(Saver, Closing):
         """Hold a thread's lock, and yield the thread as it is then. Not reentrant."""
         hold = run(self._acquire(thread_id, timeout))
         try:
-            yield self.get_thread(thread_id)
+            yield run(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
         finally:
             run(self._release(hold))
 
@@ -88,7 +88,7 @@ class Checkpointer(Saver, Closing):
         """The async twin of `lock`. Both take the same lock."""
         hold = await arun(self._acquire(thread_id, timeout))
         try:
-            yield await self.aget_thread(thread_id)
+            yield await arun(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
         finally:
             await arun(self._release(hold))
 

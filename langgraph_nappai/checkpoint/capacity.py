@@ -38,7 +38,7 @@ class Capacity:
         with self._guard:
             if status is None:
                 self._remove(thread_id)
-            elif thread_id in self._threads:
+            else:
                 self._note(thread_id, status)
 
     def used(self, thread_id: str) -> None:

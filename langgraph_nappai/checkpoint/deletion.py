@@ -38,13 +38,19 @@ def erase(log: ThreadLog, *, with_states: bool, deleted_up_to: str | None = None
     yield from together([unlisting, sleep(backend.header_validity or 0)])
 
 
-def refuse_if_deleted(log: ThreadLog, run: Run | None, builds_on: Place | None) -> Steps[None]:
-    """Raise if a write belongs to a life of the thread that was deleted."""
+def refuse_if_deleted(
+    log: ThreadLog, run: Run | None, base: Place | None, is_stored: bool
+) -> Steps[None]:
+    """Raise if a write belongs to a life of the thread that was deleted.
+
+    Outside a run, only the checkpoint that it builds on can tell. Unless that one is known to have
+    been stored, it may still be on its way.
+    """
     if run is not None:
         return check_run(log, run)
     marker = log.header.deleted_up_to
-    if marker and builds_on and (builds_on[1] <= marker or log.head is None):
-        entry = yield from log.recall(*builds_on)
+    if marker and base and (base[1] <= marker or (is_stored and log.head is None)):
+        entry = yield from log.recall(*base)
         if entry is None:
             raise _deleted(log)
 

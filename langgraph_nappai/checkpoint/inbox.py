@@ -8,6 +8,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_nappai.checkpoint.locks import Hold
 from langgraph_nappai.checkpoint.log.backend import IndexEntry, Listed
 from langgraph_nappai.checkpoint.metadata import thread_matches
 from langgraph_nappai.checkpoint.status import ThreadInfo, thread_info
@@ -22,11 +23,13 @@ _THREADS_AT_ONCE = 64
 _SETTLED = 3600 * 10**6  # no write is in flight for this long, on any clock
 
 
-def get_thread(serde: SerializerProtocol, threads: Threads, name: str) -> Steps[ThreadInfo | None]:
+def get_thread(
+    serde: SerializerProtocol, threads: Threads, name: str, hold: Hold | None = None
+) -> Steps[ThreadInfo | None]:
     def attempt() -> Steps[ThreadInfo | None]:
         log, entry = yield from threads.read(name, use=False)
-        if hold := threads.locks.holds.get(name):
-            hold.log = log
+        if hold:
+            hold.just_read = log
         return (yield from thread_info(log.codec(serde), log, entry)) if entry else None
 
     return retrying(attempt)

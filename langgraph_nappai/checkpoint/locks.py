@@ -26,7 +26,7 @@ class Hold:
     def __init__(self, thread_id: str, lease: Lease | None, grant: int) -> None:
         self.thread_id = thread_id
         self.is_released = False
-        self.log: ThreadLog | None = None  # as it was read under this hold
+        self.just_read: ThreadLog | None = None  # the read on taking the lock serves its first run
         self._lease = lease
         self._grant = grant
         self._fence: Fence | None = None
@@ -43,7 +43,7 @@ class Hold:
         return self._fence
 
     def release(self) -> Steps[None]:
-        self.log = None
+        self.just_read = None
         if self._lease:
             yield from self._lease.release()
         self.is_released = True

@@ -16,6 +16,12 @@ from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.core import private
 
 
+def starting(configurable: Mapping[str, Any]) -> Any:
+    """The runtime of the run that a read with this config starts, if it starts one."""
+    runtime = None if private.is_in_task(configurable) else private.runtime_of(configurable)
+    return runtime if runtime is not None and runtime.control is not None else None
+
+
 class Run:
     __slots__ = ("deleted_up_to", "has_begun", "hold", "is_deleted", "log", "offered")
 
@@ -35,16 +41,11 @@ class Runs:
     def __init__(self) -> None:
         self._runs: dict[tuple[str, object], Run] = {}
 
-    def begin(self, configurable: Mapping[str, Any], log: ThreadLog, hold: Hold | None) -> bool:
-        """Say whether this read of a root checkpoint starts a run, and note the run if so."""
-        runtime = private.runtime_of(configurable)
-        if runtime is None or private.is_in_task(configurable) or runtime.control is None:
-            return False
+    def begin(self, runtime: Any, log: ThreadLog, hold: Hold | None) -> None:
         key = (log.thread_id, runtime.control)
         run = self._runs[key] = Run(log, hold)
         # The stream writer is made for this run, and unlike the control it can be watched.
         weakref.finalize(runtime.stream_writer, self._end, key, run).atexit = False
-        return True
 
     def find(self, configurable: Mapping[str, Any], thread_id: str) -> Run | None:
         runtime = private.runtime_of(configurable)

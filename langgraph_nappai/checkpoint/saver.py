@@ -25,6 +25,7 @@ from langgraph_nappai.checkpoint import (
     listing,
     reading,
     retention,
+    runs,
     transcript_channel,
     writing,
 )
@@ -78,15 +79,19 @@ class Saver(BaseCheckpointSaver[Any]):
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
         thread_id, ns, id = _locate(config)
-        threads = self._threads
+        threads, hold, just_read = self._threads, self._threads.locks.holds.get(thread_id), None
+        runtime = runs.starting(config["configurable"]) if ns == ROOT else None
+        if hold and runtime:
+            just_read, hold.just_read = hold.just_read, None
 
         def attempt() -> Steps[CheckpointTuple | None]:
-            log, entry = yield from threads.read(thread_id, ns, id)
+            log, entry = yield from threads.read(thread_id, ns, id, just_read=just_read)
             ids.stay_after(log.header.deleted_up_to, log.head and log.head.id, entry and entry.id)
             if ns == ROOT and id is None:
                 log, entry = yield from self._hooks.refresh(log.codec(self.serde), log, entry)
-            hold = threads.locks.holds.get(thread_id)
-            if ns == ROOT and threads.runs.begin(config["configurable"], log, hold) and not entry:
+            if runtime:
+                threads.runs.begin(runtime, log, hold)
+            if runtime and entry is None:
                 # Said now, before a node runs; the put that would say it is in the background.
                 if id is not None:
                     raise writing.missing(thread_id, id)
@@ -121,17 +126,19 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def attempt() -> Steps[tuple[ThreadLog, Record]]:
             log = yield from threads.open_for_writing(thread_id)
-            if is_root:
-                record = yield from self._hooks.store(log.codec(self.serde), log, put)
-            else:
-                record, _ = yield from writing.store_checkpoint(log.codec(self.serde), log, put)
+            try:
+                if is_root:
+                    record = yield from self._hooks.store(log.codec(self.serde), log, put)
+                else:
+                    record, _ = yield from writing.store_checkpoint(log.codec(self.serde), log, put)
+            finally:
+                threads.written(log)
             return log, record
 
         try:
             log, record = yield from retrying(attempt)
         except TypeError as error:
             raise refusal(self.serde, checkpoint["channel_values"].items(), error) from None
-        threads.written(log)
         if keep_last:
             with suppress(OutdatedError):  # it was deleted or has expired, which leaves nothing
                 yield from retention.collect(log, record, self._hooks.needed_from(log))
@@ -155,8 +162,10 @@ class Saver(BaseCheckpointSaver[Any]):
             log = yield from self._threads.open_for_writing(thread_id)
             codec = log.codec(self.serde)
             storing = writing.store_writes(codec, log, request)
-            yield from storing if ns else self._hooks.store_writes(codec, log, request, storing)
-            self._threads.written(log)
+            try:
+                yield from storing if ns else self._hooks.store_writes(codec, log, request, storing)
+            finally:
+                self._threads.written(log)
 
         try:
             if writes:

@@ -40,17 +40,19 @@ class Threads:
         self.cache = LogCache(backend, 0 if is_alone else ttl, keep_last is not None)
 
     def read(
-        self, thread_id: str, ns: str = ROOT, id: str | None = None, *, use: bool = True
+        self,
+        thread_id: str,
+        ns: str = ROOT,
+        id: str | None = None,
+        *,
+        use: bool = True,
+        just_read: ThreadLog | None = None,
     ) -> Steps[tuple[ThreadLog, Entry | None]]:
         """A visible checkpoint as it is now, by default the latest. A listing does not `use` it."""
 
         def attempt() -> Steps[tuple[ThreadLog, Entry | None]]:
-            log, hold = self.cache.get(thread_id), self.locks.holds.get(thread_id)
-            # The read on taking the lock also serves the run that follows at once.
-            just_read = hold is not None and hold.log is log
-            if hold and use:
-                hold.log = None
-            entry = yield from log.current(ns, id, just_read and use)
+            log = self.cache.get(thread_id)
+            entry = yield from log.current(ns, id, log is just_read)
             return log, entry
 
         if self._capacity:
@@ -92,11 +94,13 @@ class Threads:
         return run, run.hold if run else self.locks.holds.get(thread_id)
 
     def written(self, log: ThreadLog) -> None:
+        """To be called after each write to a log from `open_for_writing`, even a failed one."""
         self.cache.keep(log)
         if self._capacity and not log.gone:
             with log.guard:
                 latest = log.entries.latest()
-            self._capacity.written(log.thread_id, guess_status(latest) if latest else "pending")
+            status = guess_status(latest) if latest else "pending" if log.header.format else None
+            self._capacity.written(log.thread_id, status)
 
     def check_room(self, thread_id: str) -> None:
         """Raise if a first write to this thread would be refused."""

@@ -57,7 +57,8 @@ def store_checkpoint(
     ns, parent_id, checkpoint, metadata, passed, _, keep_last, run, hold = put
     id = checkpoint["id"]
     caller = _caller(ns, metadata.get("parents")) if ns else None
-    yield from deletion.refuse_if_deleted(log, run, (ns, parent_id) if parent_id else caller)
+    base = (ns, parent_id) if parent_id else caller
+    yield from deletion.refuse_if_deleted(log, run, base, is_stored=bool(parent_id))
     parent = (yield from _parent(codec, log, put, parent_id)) if parent_id else None
     channels, appended = yield from _channels(codec, log, put, parent)
     body: dict[str, Any] = dict(checkpoint)
@@ -93,8 +94,7 @@ def store_checkpoint(
 
 def store_writes(codec: Codec, log: ThreadLog, request: WritesRequest) -> Steps[None]:
     ns, id, writes, task_id, task_path, run, hold = request
-    is_old = id <= (log.header.deleted_up_to or "")
-    yield from deletion.refuse_if_deleted(log, run, (ns, id) if is_old else None)
+    yield from deletion.refuse_if_deleted(log, run, (ns, id), is_stored=False)
     payload = codec.pack_writes(writes, ns)
     fence, stopped = hold.fence(log) if hold else None, how_it_stopped(writes, task_id)
     batch = Writes(

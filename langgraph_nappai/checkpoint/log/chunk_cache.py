@@ -62,9 +62,7 @@ class ChunkCache:
                 yield Put(at, CHUNKS + branch.chain, chunk_id(end), nonce.hex(), None, body, life)
 
     def trim(self, in_use: Iterable[Tip]) -> None:
-        if len(self._branches) > _SPARE_BRANCHES or any(
-            len(b) > 2 for b in self._branches.values()
-        ):
+        if max(len(self.stored), sum(map(len, self._branches.values()))) > _SPARE_BRANCHES:
             kept = {*(tip.branch for tip in in_use), *list(self.stored)[-_SPARE_BRANCHES:]}
             self._branches = {}
             for branch in filter(None, kept):

@@ -149,17 +149,18 @@ class ThreadLog(ThreadReader):
         self.header.learn(part, note, at)
 
     def cut(self, changes: Iterable[Change], kept_children: Sequence[str] = ()) -> Steps[int]:
-        """Hide or remove rows, and tell every worker so. Return the timestamp of that news."""
+        """Hide or remove rows, and tell every worker so. Return the announcement's timestamp."""
         at = self.header.tick(self.header.clock + 1000)
         earlier = (self.header.cut or "").split(" ")[1:]
         note = " ".join([os.urandom(6).hex(), *[*kept_children, *earlier][:_CHILDREN_REMEMBERED]])
-        news = header_row(at, CUT, note, self.expiry.life)
+        announcement = header_row(at, CUT, note, self.expiry.life)
         try:
             for batch in list(in_batches(changes)) or [[]]:
-                yield from self.write([*batch, news])
-            self.header.learn(CUT, note, at)
+                yield from self.write([*batch, announcement])
         finally:
-            self.forget()
+            with self.guard:  # a write must not find the new note beside the old trust
+                self.header.learn(CUT, note, at)
+                self.forget()
         return at
 
     def relist(self) -> Steps[None]:
