@@ -45,8 +45,14 @@ def types(session):
 
 @nox.session
 def tests(session):
-    """Run the tests."""
+    """Run the tests, with a sample of their variants outside RAM."""
     pytest(session)
+
+
+@nox.session
+def full(session):
+    """Run every variant of every test on every backend, the slow tests included."""
+    pytest(session, "--all-variants", "-m", "not trial")
 
 
 @nox.session(python=PYTHONS[0], tags=["matrix"])
@@ -71,13 +77,15 @@ def strict(session):
 def faults(session):
     """Break three nodes and their workers, then check that nothing was lost."""
     rounds = os.environ.get("NAPPAI_ROUNDS", "3")
-    pytest(session, "-s", "-m", "trial", "tests/trials/test_faults.py", NAPPAI_ROUNDS=rounds)
+    trials = ["tests/trials/test_faults.py", "tests/trials/test_repair.py"]
+    pytest(session, "-s", "-m", "trial", *trials, NAPPAI_ROUNDS=rounds)
 
 
 @nox.session
 def load(session):
-    """Run 200 conversations at once, cancel runs, and soak in 100,000 short threads."""
-    pytest(session, "-s", "-m", "", "tests/checkpoint/test_load.py", "tests/trials/test_soak.py")
+    """Run 200 conversations at once, 100,000 short threads, and other tests' largest cases."""
+    chosen = "test_load.py or (trial and not test_faults.py and not test_repair.py)"
+    pytest(session, "-s", "--all-variants", "-m", "", "-k", chosen)
 
 
 @nox.session(python="3.12")  # the oldest that langgraph-checkpoint-cassandra runs on

@@ -1,5 +1,14 @@
 import pytest
 
+from tests.support.tables import Tables
+
+
+@pytest.fixture
+def on_cassandra(cassandra):
+    """Here each saver and memory opens a connection of its own, as separate workers do."""
+    with Tables(cassandra, cassandra.credential) as tables:
+        yield tables
+
 
 @pytest.fixture
 def prefix(on_cassandra):

@@ -305,6 +305,7 @@ def test_the_newest_checkpoint_of_all_costs_a_few_rows(worker):
     assert sum(len(request.rows) for request in requests) < 100
 
 
+@pytest.mark.slow
 def test_pages_are_bounded_in_bytes(worker):
     saver = worker()
     at = put(saver, thread())

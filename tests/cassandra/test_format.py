@@ -27,7 +27,16 @@ from langgraph_nappai import (
 )
 from langgraph_nappai.backends.cassandra import checkpoints
 from langgraph_nappai.format import layout, records
-from tests.support.graphs import TranscriptChannel, echo_graph, put, said, say, texts, thread
+from tests.support.graphs import (
+    TranscriptChannel,
+    echo_graph,
+    needs_transcripts,
+    put,
+    said,
+    say,
+    texts,
+    thread,
+)
 from tests.support.model import Shop, approval
 from tests.support.server import free_port
 
@@ -72,19 +81,40 @@ def cell_from_json(value):
     return base64.b64decode(value["blob"]) if "blob" in value else UUID(value["uuid"])
 
 
+def everything_in(cassandra, prefix):
+    return {
+        table.removeprefix(prefix): [row._asdict() for row in cassandra.rows(table)]
+        for table in cassandra.tables(prefix)
+    }
+
+
+def kinds_of_rows(dump):
+    """Each row's table, filled columns, kind of section and name in the header."""
+    return {
+        (
+            table,
+            *sorted(column for column, value in row.items() if value is not None),
+            row.get("section", "")[:1],
+            row["part"] if row.get("id") == layout.HEADER else "",
+        )
+        for table, rows in dump.items()
+        for row in rows
+    }
+
+
+@needs_transcripts
 def test_the_current_format_has_a_dump(worker, on_cassandra, cassandra, prefix):
     path = DUMPS / f"format_{records.FORMAT}.json"
+    fill(worker, on_cassandra.memory(f"{prefix}_chat"))
+    with worker().lock("held"):
+        dump = everything_in(cassandra, prefix)
     if not path.exists():
-        fill(worker, on_cassandra.memory(f"{prefix}_chat"))
-        with worker().lock("held"):
-            dump = {
-                table.removeprefix(prefix): [row._asdict() for row in cassandra.rows(table)]
-                for table in cassandra.tables(prefix)
-            }
         path.write_text(json.dumps(dump, default=cell_to_json, indent=0) + "\n")
         pytest.fail(f"wrote {path.name}: commit it")
     tables = {table.name for table in checkpoints.tables("").values()} | {"_chat", "_chat_marks"}
-    assert {name for name, rows in json.loads(path.read_text()).items() if rows} == tables
+    kept = json.loads(path.read_text())
+    assert {name for name, rows in kept.items() if rows} == tables
+    assert kinds_of_rows(dump) == kinds_of_rows(kept), "what is written changed, but not FORMAT"
 
 
 @pytest.mark.parametrize("path", sorted(DUMPS.glob("*.json")), ids=lambda path: path.stem)
@@ -101,7 +131,8 @@ def test_a_dump_opens_whole(worker, on_cassandra, cassandra, prefix, path):
             insert = f"INSERT INTO {cassandra.name}.{prefix}{table} ({', '.join(cells)})"
             cassandra.session.execute(f"{insert} VALUES ({places})", list(cells.values()))
 
-    for each in (saver, InMemoryCheckpointer(history=memory)):
+    # The first has no transcript, from which it could refill a channel that came back empty.
+    for each in (worker(), saver, InMemoryCheckpointer(history=memory)):
         assert said(echo_graph(each), thread("chat")) == [f"re: {LONG}", "summary"]
     assert texts(memory("chat").messages) == [LONG, f"re: {LONG}"]
     for kind in ["delta", "transcript"] if TranscriptChannel else ["delta"]:
@@ -140,7 +171,7 @@ def test_a_newer_format_is_refused_and_left_alone(worker, on_cassandra, cassandr
         f"UPDATE {tables}_chat_marks SET body_blob = %s WHERE partition_id = 't' AND row_id = %s"
     )
     execute(update, ('{"format": 99}', mark.row_id))
-    before = cassandra.rows(f"{prefix}_rows")
+    before = everything_in(cassandra, prefix)
     for call in (
         lambda: say(graph, "two"),
         lambda: worker().delete_thread("t"),
@@ -150,7 +181,7 @@ def test_a_newer_format_is_refused_and_left_alone(worker, on_cassandra, cassandr
             call()
     assert "format 99" in worker().load("k").error
     assert "format 99" in worker().save(2, "k").error
-    assert cassandra.rows(f"{prefix}_rows") == before
+    assert everything_in(cassandra, prefix) == before
 
 
 def test_a_missing_piece_is_an_error_not_an_empty_channel(worker, cassandra, prefix):

@@ -117,21 +117,26 @@ def test_pruning_under_a_running_graph(worker, kind):
     graph, pruner, done = echo_graph(worker(), kind), worker(), threading.Event()
 
     def prune():
-        reader = echo_graph(pruner, kind)
+        reader, reads = echo_graph(pruner, kind), 0
         while not done.is_set():
             pruner.prune(["t"])
+            stored = len(acknowledged)
             seen = said(reader)
-            assert seen == expected[: len(seen)]
+            assert seen == expected[: max(len(seen), 2 * stored)]
+            reads += stored > 0
+        return reads
 
     expected = [f"{lead}{turn}{LONG}" for turn in range(40) for lead in ("", "re: ")]
+    acknowledged = []
     with ThreadPoolExecutor() as pool:
         pruning = pool.submit(prune)
         try:
             for text in expected[::2]:
                 say(graph, text)
+                acknowledged.append(text)
         finally:
             done.set()
-        pruning.result()
+        assert pruning.result() > 0
     assert said(echo_graph(worker(), kind)) == expected
 
 

@@ -46,7 +46,7 @@ async def test_200_conversations_at_once(make_saver, memory):
 async def test_a_cancelled_run_leaves_whole_checkpoints(make_saver, memory, durability):
     saver, rng, cancelled = make_saver(history=memory), random.Random(0), 0
     graph = echo_graph(saver)
-    await graph.ainvoke({"messages": [HumanMessage("connect")]}, thread("other"))
+    await graph.ainvoke({"messages": [HumanMessage("first")]}, thread())
     sent = [f"{turn}:" + "x" * (300_000 if turn % 10 == 0 else 500) for turn in range(40)]
     for text in sent:
         given = {"messages": [HumanMessage(text)]}
@@ -61,9 +61,14 @@ async def test_a_cancelled_run_leaves_whole_checkpoints(make_saver, memory, dura
     assert cancelled
     await asyncio.sleep(0.2)
     last = await graph.ainvoke({"messages": [HumanMessage("last")]}, thread())
-    whole = {f"{lead}{text}" for text in (*sent, "last") for lead in ("", "re: ")}
-    async for found in saver.alist(thread()):
-        assert set(texts(found.checkpoint["channel_values"].get("messages", []))) <= whole
+    whole = {f"{lead}{text}" for text in ("first", *sent, "last") for lead in ("", "re: ")}
+    listed = [found.checkpoint["channel_values"] async for found in saver.alist(thread())]
+    held = [texts(values.get("messages", [])) for values in reversed(listed)]
+    assert held[:3] == [[], ["first"], ["first", "re: first"]]
+    assert held[-1] == texts(last["messages"])
+    for messages in held[3:]:
+        assert messages[:2] == ["first", "re: first"]
+        assert set(messages) <= whole
     await saver.aflush()
     state = texts(last["messages"])
     assert state[-2:] == ["last", "re: last"]

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from filelock import FileLock
+
 from langgraph_nappai import CassandraCredential
 from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
 from tests.support.certificates import write_certificates
@@ -47,8 +49,10 @@ def can_launch():
 
 
 def fetch_jars():
-    if not JARS.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "fetch.lock"):  # each pytest-xdist process starts a node
+        if JARS.exists():
+            return
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             Path(folder, "pom.xml").write_text(_POM)
             goal = ["dependency:copy-dependencies", "-DoutputDirectory=jars"]

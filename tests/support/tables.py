@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 import uuid
@@ -37,6 +38,8 @@ def scratch_keyspace(credential, replicas=1):
     name = f"nappai_test_{uuid.uuid4().hex[:8]}"
     with session_of(credential) as session:
         create_keyspace(session, name, replicas)
+        # Each saver that shares this session would prepare the same 30 statements again.
+        session.prepare = functools.cache(session.prepare)
         try:
             yield Keyspace(name, dataclasses.replace(credential, keyspace=name), session)
         finally:
@@ -44,11 +47,15 @@ def scratch_keyspace(credential, replicas=1):
 
 
 class Tables(contextlib.ExitStack):
-    """Tables are emptied and used again, as hundreds of them would slow the server down."""
+    """Tables are emptied and used again, as hundreds of them would slow the server down.
 
-    def __init__(self, keyspace):
+    Savers and memories share the keyspace's driver session, unless they are given a credential.
+    """
+
+    def __init__(self, keyspace, connection=None):
         super().__init__()
         self.keyspace = keyspace
+        self.connection = connection or keyspace.session
         self.prefixes = []
         self.callback(self._empty)
 
@@ -58,13 +65,13 @@ class Tables(contextlib.ExitStack):
 
     def saver(self, table_prefix=None, **options):
         made = langgraph_nappai.CassandraCheckpointer(
-            self.keyspace.credential, table_prefix=table_prefix or self.prefix(), **options
+            self.connection, self.keyspace.name, table_prefix or self.prefix(), **options
         )
         return self.enter_context(made)
 
     def memory(self, table_name=None, **options):
         made = langgraph_nappai.CassandraChatMemory(
-            self.keyspace.credential, table_name=table_name or f"{self.prefix()}_chat", **options
+            self.connection, self.keyspace.name, table_name or f"{self.prefix()}_chat", **options
         )
         return self.enter_context(made)
 
