@@ -1,4 +1,4 @@
-"""LangGraph checkpointers and chat memory, in RAM and on Apache Cassandra or Astra DB."""
+"""LangGraph checkpointers and chat memory: in RAM, in SQLite, on Apache Cassandra or Astra DB."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -22,16 +22,20 @@ from langgraph_nappai.states.results import OperationStatus, StateResult
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that the rest works without the driver and without `langchain`.
+# Imported on first use, so that the rest works without the driver, `sqlite3` or `langchain`.
 _LAZY = {
     "CassandraChatMemory": "backends.cassandra.chat",
     "CassandraCheckpointer": "backends.cassandra.checkpointer",
     "RecentMessagesMiddleware": "history.middleware",
+    "SqliteChatMemory": "backends.sqlite.chat",
+    "SqliteCheckpointer": "backends.sqlite.checkpoints",
 }
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
     from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
+    from langgraph_nappai.backends.sqlite.chat import SqliteChatMemory
+    from langgraph_nappai.backends.sqlite.checkpoints import SqliteCheckpointer
     from langgraph_nappai.history.middleware import (
         RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
     )
@@ -57,6 +61,8 @@ __all__ = [
     "NamedStateError",
     "NappaiError",
     "OperationStatus",
+    "SqliteChatMemory",
+    "SqliteCheckpointer",
     "StateResult",
     "StorageError",
     "ThreadDeletedError",

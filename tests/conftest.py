@@ -1,9 +1,11 @@
+import functools
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
+from tests.support.files import Files
 from tests.support.server import HOW_TO_GET_ONE, Servers, any_server, can_launch
 from tests.support.tables import Tables, clock_off_by, scratch_keyspace
 
@@ -50,12 +52,37 @@ def on_cassandra(cassandra):
         yield tables
 
 
-@pytest.fixture(params=["ram", "cassandra"])
+@pytest.fixture
+def on_sqlite(tmp_path_factory):
+    """Makes savers and memories on new files, and closes them afterwards."""
+    with Files(tmp_path_factory.mktemp("sqlite")) as files:
+        yield files
+
+
+@pytest.fixture(params=["sqlite", "cassandra"])
+def on_shared(request):
+    """`on_sqlite`, then `on_cassandra`: each kind of storage that several processes can share."""
+    return request.getfixturevalue(f"on_{request.param}")
+
+
+@pytest.fixture
+def make_worker(on_shared):
+    """Makes checkpointers that share their storage and nothing else, as separate processes do."""
+    return functools.partial(on_shared.saver, on_shared.prefix())
+
+
+@pytest.fixture
+def make_worker_memory(on_shared):
+    """Makes chat memories that share their storage, which is of the same kind as the workers'."""
+    return functools.partial(on_shared.memory, f"{on_shared.prefix()}_chat")
+
+
+@pytest.fixture(params=["ram", "sqlite", "cassandra"])
 def make_saver(request):
     """Makes empty checkpointers. A test that takes this runs on each kind of storage."""
     if request.param == "ram":
         return InMemoryCheckpointer
-    return request.getfixturevalue("on_cassandra").saver
+    return request.getfixturevalue(f"on_{request.param}").saver
 
 
 @pytest.fixture
@@ -63,11 +90,11 @@ def saver(make_saver):
     return make_saver()
 
 
-@pytest.fixture(params=["ram_chat", "cassandra_chat"])
+@pytest.fixture(params=["ram_chat", "sqlite_chat", "cassandra_chat"])
 def make_memory(request):
     if request.param == "ram_chat":
         return InMemoryChatMemory
-    return request.getfixturevalue("on_cassandra").memory
+    return request.getfixturevalue(f"on_{request.param.removesuffix('_chat')}").memory
 
 
 @pytest.fixture

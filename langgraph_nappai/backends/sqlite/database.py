@@ -1,0 +1,244 @@
+"""One connection to an SQLite file: opening it, waiting for other processes, and removing rows."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from langgraph_nappai.core.errors import StorageError, check_format
+from langgraph_nappai.core.steps import Steps, Wait
+
+T = TypeVar("T")
+FilePath: TypeAlias = str | os.PathLike[str]
+Work: TypeAlias = Callable[[sqlite3.Connection], T]
+
+# Every table has the column `expires`, in seconds since 1970, where NULL is for ever.
+NOW = "((julianday('now') - 2440587.5) * 86400)"
+EXPIRY = f"{NOW} + nullif(?, 0)"
+LIVE = f"(expires IS NULL OR expires > {NOW})"
+
+_LONGEST_WAIT = 60  # seconds, for another program's transaction
+_LONGEST_SCRUB = 1  # seconds, for readers to leave the write-ahead log
+_SWEEP_INTERVAL = 10  # seconds
+_SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
+_VERSIONS = "nappai_schema (name TEXT PRIMARY KEY, version INTEGER, id TEXT) WITHOUT ROWID"
+
+
+class Schema(NamedTuple):
+    name: str
+    version: int
+    tables: Mapping[str, str]  # the columns and keys of each, apart from `expires`
+    indexes: tuple[str, ...] = ()
+
+
+def upsert(table: str, key: str, *others: str) -> str:
+    """Takes a life, a timestamp, the key and the other columns. The later timestamp stands."""
+    marks = ", ?" * (2 + key.count(",") + len(others))
+    updates = ", ".join(f"{column} = excluded.{column}" for column in ("expires", "at", *others))
+    return (
+        f"INSERT INTO {table} VALUES ({EXPIRY}{marks}) "
+        f"ON CONFLICT ({key}) DO UPDATE SET {updates} WHERE at <= excluded.at OR NOT {LIVE}"
+    )
+
+
+class Database:
+    def __init__(self, path: FilePath, schema: Schema, read_only: bool) -> None:
+        if str(path).strip() in ("", ":memory:"):
+            raise ValueError(f"path must name a file, not {path!r}; the InMemory classes need none")
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self._schema = schema
+        self._read_only = read_only
+        self._connection: sqlite3.Connection | None = None
+        self._unlocked_state: object = None  # of the file, if it is being read without locks
+        self._sweep_at = 0.0
+        self._must_scrub = False
+        self._guard = threading.Lock()
+        self._worker = ThreadPoolExecutor(1, "nappai-sqlite")
+        with _registry_guard:
+            _databases.add(self)
+
+    def query(self, sql: str, *values: object) -> Steps[list[Any]]:
+        return self._call(lambda: self._retry(lambda db: db.execute(sql, values).fetchall()))
+
+    def write(self, work: Work[T], scrub: bool = False) -> Steps[T]:
+        """Do `work` in one transaction. With `scrub`, what it removes also leaves the log."""
+
+        def transaction(db: sqlite3.Connection) -> T:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                swept = time.monotonic() >= self._sweep_at and self._sweep(db)
+                result = work(db)
+            self._must_scrub |= scrub or swept
+            return result
+
+        def commit() -> T:
+            result = self._retry(transaction)
+            if self._must_scrub:
+                with suppress(StorageError):  # the write stands, and the next one tries again
+                    self._retry(self._scrub, _LONGEST_SCRUB if scrub else 0)
+            return result
+
+        return self._call(commit)
+
+    def close(self) -> Steps[None]:
+        def disconnect() -> None:
+            with self._guard:
+                self._disconnect()
+
+        return self._call(disconnect)
+
+    def _call(self, call: Callable[[], T]) -> Steps[T]:
+        wait = Wait(call, lambda: asyncio.wrap_future(self._worker.submit(call)))
+        result: T = yield wait
+        return result
+
+    def _retry(self, work: Work[T], patience: float = _LONGEST_WAIT) -> T:
+        """SQLite's own waiting backs off so far that a busy process can starve the others."""
+        deadline = time.monotonic() + patience
+        while True:
+            with self._guard:
+                try:
+                    return self._attempt(work)
+                except (sqlite3.Error, OSError) as error:
+                    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                    is_busy = code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError)
+                    if not is_busy:
+                        self._disconnect()
+                    if not is_busy or time.monotonic() >= deadline:
+                        raise StorageError(f"{self.path}: {self._cause(error, code)}") from error
+            time.sleep(random.uniform(0, 0.004))
+
+    def _attempt(self, work: Work[T]) -> T:
+        try:
+            return work(self._connection or self._connect())
+        finally:
+            if self._unlocked_state and self._unlocked_state != self._file_state():
+                self._disconnect()
+                raise BlockingIOError("the file keeps changing")
+
+    def _cause(self, error: Exception, code: int) -> str:
+        if not os.path.isdir(self.path.parent):
+            return f"the folder {self.path.parent} does not exist"
+        if os.path.isdir(self.path):
+            return "this is a folder, not a file"
+        if code == sqlite3.SQLITE_CANTOPEN:
+            return f"{error}: it is missing, or it or its folder is not accessible"
+        return f"{error}: the disk may be full" if code == sqlite3.SQLITE_IOERR else str(error)
+
+    def _file_state(self) -> object:
+        """What changes when the file is written, or None while a log may hold part of its data."""
+        if any(os.path.exists(f"{self.path}-{log}") for log in ("wal", "journal")):
+            return None
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _connect(self) -> sqlite3.Connection:
+        may_write = all(os.access(one, os.W_OK) for one in (self.path, self.path.parent))
+        read_only = self._read_only or (self.path.exists() and not may_write)
+        # To take locks, even a reader would create two files beside this one.
+        self._unlocked_state = self._file_state() if read_only else None
+        mode = "ro&immutable=1" if self._unlocked_state else "ro" if read_only else "rwc"
+        db = self._open(f"{self.path.as_uri()}?mode={mode}")
+        try:
+            if not self._has_tables(db):
+                if read_only:  # it reads as empty
+                    db.close()
+                    db = self._open(":memory:")
+                self._create_tables(db)
+            db.execute("PRAGMA query_only = ON" if read_only else "PRAGMA journal_mode = WAL")
+        except BaseException:
+            db.close()
+            raise
+        self._connection = db
+        return db
+
+    def _open(self, uri: str) -> sqlite3.Connection:
+        return sqlite3.connect(uri, 0, isolation_level=None, check_same_thread=False, uri=True)
+
+    def _has_tables(self, db: sqlite3.Connection) -> bool:
+        db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+        if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:  # ids would sort wrongly
+            raise StorageError(f"{self.path}: the database's encoding must be UTF-8")
+        return self._is_current(db)
+
+    def _is_current(self, db: sqlite3.Connection) -> bool:
+        names = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        if "nappai_schema" not in names:
+            return False
+        ours = db.execute("SELECT version FROM nappai_schema WHERE name = ?", [self._schema.name])
+        versions = [version for (version,) in ours]
+        check_format(max(versions, default=0), self._schema.version, str(self.path))
+        return bool(versions) and names >= self._schema.tables.keys()
+
+    def _create_tables(self, db: sqlite3.Connection) -> None:
+        name, version, tables, indexes = self._schema
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._is_current(db):  # another process was first
+                return
+            db.execute(f"CREATE TABLE IF NOT EXISTS {_VERSIONS}")
+            for table, columns in tables.items():
+                db.execute(f"CREATE TABLE IF NOT EXISTS {table} (expires REAL, {columns})")
+            expiring = [f"{t}_expires ON {t} (expires) WHERE expires IS NOT NULL" for t in tables]
+            for index in (*indexes, *expiring):
+                db.execute(f"CREATE INDEX IF NOT EXISTS {index}")
+            row = (name, version, os.urandom(12).hex())
+            db.execute("REPLACE INTO nappai_schema VALUES (?, ?, ?)", row)
+
+    def _sweep(self, db: sqlite3.Connection) -> bool:
+        """Remove rows that have expired, and say whether there were any."""
+        most = 0
+        for table in self._schema.tables:
+            expired = f"SELECT rowid FROM {table} WHERE expires <= {NOW} LIMIT ?"
+            done = db.execute(f"DELETE FROM {table} WHERE rowid IN ({expired})", [_SWEPT_AT_ONCE])
+            most = max(most, done.rowcount)
+        if most < _SWEPT_AT_ONCE:
+            self._sweep_at = time.monotonic() + _SWEEP_INTERVAL
+        return most > 0
+
+    def _scrub(self, db: sqlite3.Connection) -> None:
+        """`secure_delete` blanks a page, but its earlier versions stay in the write-ahead log."""
+        [(self._must_scrub, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if self._must_scrub:
+            raise BlockingIOError("the log is in use")
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = self._unlocked_state = None
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_registry_guard = threading.Lock()
+_held_for_fork = ExitStack()
+
+
+def _before_fork() -> None:
+    """A child that inherits a connection believes it has its parent's locks, and loses data."""
+    _registry_guard.acquire()
+    _held_for_fork.callback(_registry_guard.release)
+    for database in _databases:
+        _held_for_fork.enter_context(database._guard)
+        database._disconnect()
+
+
+def _in_child() -> None:
+    for database in _databases:
+        database._worker = ThreadPoolExecutor(1, "nappai-sqlite")
+    _held_for_fork.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_held_for_fork.close, after_in_child=_in_child
+    )
