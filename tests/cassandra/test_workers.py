@@ -21,6 +21,7 @@ from tests.support.outage import Outage
 from tests.support.tables import clock_off_by
 
 LONG = "x" * 1000
+SHARED = 10 * LONG  # so long that a short value which replaces it starts a chain of its own
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_last": 2}, {"ttl": 3600}], ids=str)
@@ -87,29 +88,40 @@ def crossing(saver, monkeypatch, meanwhile):
     monkeypatch.setattr(database, "write", delayed)
 
 
-def test_a_fork_that_crosses_a_prune_is_whole(worker, monkeypatch):
+@pytest.fixture
+def prune(cassandra, prefix):
+    """Prunes the thread, and checks that this took the chunks of `SHARED` from under a writer."""
+
+    def pruned(saver):
+        saver.prune(["t"])
+        assert not any(b"x" * 100 in (row.body or b"") for row in cassandra.rows(f"{prefix}_rows"))
+
+    return pruned
+
+
+def test_a_fork_that_crosses_a_prune_is_whole(worker, monkeypatch, prune):
     one, other = worker(), worker()
-    old = put(one, thread(), {"items": [LONG]})
+    old = put(one, thread(), {"items": [SHARED]})
     put(one, old, {"items": ["y" * 1000]})
-    crossing(one, monkeypatch, lambda: other.prune(["t"]))
-    put(one, old, {"items": [LONG, LONG]})
-    assert worker().get(thread())["channel_values"] == {"items": [LONG, LONG]}
+    crossing(one, monkeypatch, lambda: prune(other))
+    put(one, old, {"items": [SHARED, SHARED]})
+    assert worker().get(thread())["channel_values"] == {"items": [SHARED, SHARED]}
 
 
-def test_a_put_that_crosses_a_rivals_put_and_prune_is_whole(worker, monkeypatch):
+def test_a_put_that_crosses_a_rivals_put_and_prune_is_whole(worker, monkeypatch, prune):
     one, other = worker(), worker()
-    head = put(one, thread(), {"items": [LONG]})
+    head = put(one, thread(), {"items": [SHARED]})
 
     def rival():
         with clock_off_by(-300):  # so that its checkpoint is not the latest
             other.get_tuple(head)
             put(other, head, {"items": ["y" * 1000]})
-        other.prune(["t"])
+        prune(other)
 
     crossing(one, monkeypatch, rival)
     with clock_off_by(300):
-        put(one, head, {"items": [LONG, LONG]})
-    assert worker().get(thread())["channel_values"] == {"items": [LONG, LONG]}
+        put(one, head, {"items": [SHARED, SHARED]})
+    assert worker().get(thread())["channel_values"] == {"items": [SHARED, SHARED]}
 
 
 @pytest.mark.parametrize("kind", CHANNELS)
