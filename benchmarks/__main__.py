@@ -5,11 +5,11 @@ import contextlib
 import functools
 from pathlib import Path
 
-from benchmarks import cassandra, chat, peers, ram
+from benchmarks import cassandra, chat, peers, ram, sqlite
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
 
-PARTS = ("ram", "chat", "cassandra", "peers")
+PARTS = ("ram", "sqlite", "chat", "cassandra", "peers")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
@@ -25,6 +25,8 @@ with contextlib.ExitStack() as stack:
 
     if "ram" in arguments.only:
         ram.main()
+    if "sqlite" in arguments.only:
+        sqlite.main()
     if "chat" in arguments.only:
         chat.main(keyspace())
     if "cassandra" in arguments.only:

@@ -1,11 +1,14 @@
-"""An agent stops for approval, is found waiting, resumes, fails, resumes again, and is restarted.
+"""An agent stops for approval, and its process ends. Another finds it waiting and resumes it.
 
-The transcript is kept in RAM, or on Cassandra when CASSANDRA_CONTACT_POINTS and
-CASSANDRA_KEYSPACE are set. The model is scripted unless NAPPAI_MODEL names a real one, as
+The two share only an SQLite file. The transcript goes to Cassandra when CASSANDRA_CONTACT_POINTS
+and CASSANDRA_KEYSPACE are set. The model is scripted unless NAPPAI_MODEL names a real one, as
 `init_chat_model` takes it.
 """
 
+import multiprocessing
 import os
+import sys
+import tempfile
 import uuid
 
 from langchain.agents import create_agent
@@ -18,9 +21,9 @@ from langgraph.types import Command
 from langgraph_nappai import (
     CassandraChatMemory,
     CassandraCredential,
-    InMemoryChatMemory,
-    InMemoryCheckpointer,
     RecentMessagesMiddleware,
+    SqliteChatMemory,
+    SqliteCheckpointer,
 )
 
 
@@ -64,42 +67,57 @@ def build_agent(checkpointer):
     )
 
 
-def main(memory):
-    config = {"configurable": {"thread_id": uuid.uuid4(), "user_id": "ana"}}
+def ask(checkpointer, config):
+    build_agent(checkpointer).invoke({"messages": [("user", "Please refund order 42.")]}, config)
+    thread = checkpointer.get_thread(config["configurable"]["thread_id"])
+    print("the process ends while its thread is", thread.status)
 
-    with InMemoryCheckpointer(history=memory) as checkpointer:
-        agent = build_agent(checkpointer)
-        agent.invoke({"messages": [("user", "Please refund order 42.")]}, config)
 
-        for waiting in checkpointer.list_threads(status="interrupted", filter={"user_id": "ana"}):
-            [question] = waiting.interrupts
-            [action] = question.value["action_requests"]
-            print("waiting for approval:", action["name"], action["args"])
-            approval = Command(resume={question.id: {"decisions": [{"type": "approve"}]}})
-            with checkpointer.lock(waiting.thread_id) as now:
-                if now == waiting:  # nobody answered meanwhile
-                    try:
-                        agent.invoke(approval, waiting.config)
-                    except ConnectionError:
-                        print("approved, but the run failed")
+def approve(checkpointer, config):
+    agent = build_agent(checkpointer)
+    for waiting in checkpointer.list_threads(status="interrupted", filter={"user_id": "ana"}):
+        [question] = waiting.interrupts
+        [action] = question.value["action_requests"]
+        print("another process finds it waiting for approval:", action["name"], action["args"])
+        approval = Command(resume={question.id: {"decisions": [{"type": "approve"}]}})
+        with checkpointer.lock(waiting.thread_id) as now:
+            if now == waiting:  # nobody answered meanwhile
+                try:
+                    agent.invoke(approval, waiting.config)
+                except ConnectionError:
+                    print("approved, but the run failed")
 
-        for failed in checkpointer.list_threads(status="error"):
-            print("retrying after:", *failed.errors)
-            print(agent.invoke(None, failed.config)["messages"][-1].text)
+    for failed in checkpointer.list_threads(status="error"):
+        print("retrying after:", *failed.errors)
+        print(agent.invoke(None, failed.config)["messages"][-1].text)
 
-    with InMemoryCheckpointer(history=memory) as restarted:
-        result = build_agent(restarted).invoke({"messages": [("user", "What did I ask?")]}, config)
-        print("after a restart:", result["messages"][-1].text)
-        transcript = memory(config["configurable"]["thread_id"]).messages
+    print(agent.invoke({"messages": [("user", "What did I ask?")]}, config)["messages"][-1].text)
+
+
+def open_memory(path):
+    if os.environ.get("CASSANDRA_CONTACT_POINTS", "").strip():
+        return CassandraChatMemory(CassandraCredential.from_env())
+    return SqliteChatMemory(path)
+
+
+def work(step, path, thread_id):
+    with open_memory(path) as memory, SqliteCheckpointer(path, history=memory) as checkpointer:
+        step(checkpointer, {"configurable": {"thread_id": thread_id, "user_id": "ana"}})
+
+
+def main(path):
+    thread_id = uuid.uuid4()
+    first = multiprocessing.get_context("spawn").Process(target=work, args=(ask, path, thread_id))
+    first.start()
+    first.join()
+    if first.exitcode:
+        sys.exit(first.exitcode)
+    work(approve, path, thread_id)
+    with open_memory(path) as memory:
+        transcript = memory(thread_id).messages
         print(f"{type(memory).__name__} holds", *(message.type for message in transcript))
 
 
 if __name__ == "__main__":
-    on_cassandra = os.environ.get("CASSANDRA_CONTACT_POINTS", "").strip()
-    memory = (
-        CassandraChatMemory(CassandraCredential.from_env())
-        if on_cassandra
-        else InMemoryChatMemory()
-    )
-    with memory:
-        main(memory)
+    with tempfile.TemporaryDirectory() as folder:
+        main(os.path.join(folder, "agent.db"))

@@ -20,13 +20,13 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-def output(*arguments, **environment):
+def output(*arguments, folder=PROJECT, **environment):
     foreign = ("CASSANDRA_CONTACT_POINTS", "ASTRA_", "NAPPAI_MODEL")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     done = subprocess.run(
         [sys.executable, *arguments],
         env=kept | environment,
-        cwd=PROJECT,
+        cwd=folder,
         capture_output=True,
         text=True,
     )
@@ -40,19 +40,20 @@ def on_a_server(cassandra):
         yield keyspace.environment()
 
 
-@pytest.fixture(params=["InMemory", "Cassandra"])
+@pytest.fixture(params=["no_server", "Cassandra"])
 def either_way(request):
     return request.getfixturevalue("on_a_server") if request.param == "Cassandra" else {}
 
 
 def test_support_agent(either_way):
-    memory = "CassandraChatMemory" if either_way else "InMemoryChatMemory"
+    memory = "CassandraChatMemory" if either_way else "SqliteChatMemory"
     assert output("examples/support_agent.py", **either_way) == [
-        "waiting for approval: refund {'order': 42}",
+        "the process ends while its thread is interrupted",
+        "another process finds it waiting for approval: refund {'order': 42}",
         "approved, but the run failed",
         "retrying after: ConnectionError('the bank did not answer')",
         "Done: order 42 is refunded.",
-        "after a restart: You asked: Please refund order 42.",
+        "You asked: Please refund order 42.",
         f"{memory} holds human ai tool ai human ai",
     ]
 
@@ -104,11 +105,11 @@ def test_resume_anywhere_runs_no_finished_step_again(on_a_server):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_a_pages_code_prints_what_its_comments_say(page, request):
+def test_a_pages_code_prints_what_its_comments_say(page, request, tmp_path):
     code = code_of(page)
     environment = request.getfixturevalue("on_a_server") if "Cassandra" in code else {}
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
-    assert output("-c", code, **environment) == promised
+    assert output("-c", code, folder=tmp_path, **environment) == promised
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

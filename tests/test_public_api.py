@@ -31,4 +31,5 @@ def test_a_listing_shows_its_kind_of_iterator():
 def test_the_packages_help_has_its_version_and_the_classes_that_load_lazily():
     text = pydoc.plain(pydoc.render_doc(langgraph_nappai))
     assert "class CassandraCheckpointer(" in text
+    assert "class SqliteCheckpointer(" in text
     assert langgraph_nappai.__version__ in text

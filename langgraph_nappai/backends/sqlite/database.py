@@ -102,9 +102,9 @@ class Database:
         result: T = yield wait
         return result
 
-    def _retry(self, work: Work[T], patience: float = _LONGEST_WAIT) -> T:
+    def _retry(self, work: Work[T], patience: float | None = None) -> T:
         """SQLite's own waiting backs off so far that a busy process can starve the others."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + (_LONGEST_WAIT if patience is None else patience)
         while True:
             with self._guard:
                 try:
