@@ -55,8 +55,10 @@ def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[Non
             yield from _drop(log, removal, spare_from)
         return
     entries = yield from log.scan_cached(ROOT)
-    # In RAM this costs no request, so every run tidies up after itself.
-    least = 1 if not log.backend.is_shared and not record.scheduled else _DROPPED_AT_ONCE
+    # Every run tidies up after itself in RAM, where that costs no request. So does one with a
+    # subgraph that keeps its state, as no put hides that subgraph's old checkpoints.
+    is_prompt = not log.backend.is_shared or bool(log.header.namespaces)
+    least = 1 if is_prompt and not record.scheduled else _DROPPED_AT_ONCE
     if sum(entry.hidden for entry in entries) < least:
         return
     count = len(_unneeded(entries, spare_from))
@@ -66,7 +68,7 @@ def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[Non
         """A subgraph that keeps its state needs one checkpoint from before the oldest root."""
         return [e for e in visible if e.id < floor][1:] if ns in log.header.namespaces else []
 
-    if count >= 2 * least or not log.backend.is_shared:
+    if count >= 2 * least or is_prompt:
         # Workers that each make only a few puts would never get to the second half.
         yield from _remove(log, choose, spare_from)
     elif count >= least:
