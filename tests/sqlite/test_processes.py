@@ -159,3 +159,23 @@ async def test_a_write_waits_for_another_program_while_the_loop_runs(memory, pat
         with pytest.raises(StorageError, match="locked"):
             await memory("t").aclear()
     assert texts(await memory("t").aget_messages()) == ["hi"]
+
+
+def test_a_fork_does_not_split_a_transaction_of_another_thread(memory, in_child):
+    stop, added = threading.Event(), []
+
+    def keep_adding():
+        while not stop.is_set():
+            memory("parent").add_user_message("hi")
+            added.append("hi")
+
+    adding = threading.Thread(target=keep_adding)
+    adding.start()
+    try:
+        for _ in range(5):
+            in_child(lambda: memory("child").add_user_message("hi"))
+    finally:
+        stop.set()
+        adding.join()
+    assert texts(memory("parent").messages) == added
+    assert len(memory("child").messages) == 5

@@ -11,7 +11,8 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -31,6 +32,7 @@ _LONGEST_WAIT = 60  # seconds, for another program's transaction
 _LONGEST_SCRUB = 1  # seconds, for readers to leave the write-ahead log
 _SWEEP_INTERVAL = 10  # seconds
 _SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
+_open = partial(sqlite3.connect, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
 _VERSIONS = "nappai_schema (name TEXT PRIMARY KEY, version INTEGER, id TEXT) WITHOUT ROWID"
 
 
@@ -98,8 +100,7 @@ class Database:
         return self._call(disconnect)
 
     def _call(self, call: Callable[[], T]) -> Steps[T]:
-        wait = Wait(call, lambda: asyncio.wrap_future(self._worker.submit(call)))
-        result: T = yield wait
+        result: T = yield Wait(call, lambda: asyncio.wrap_future(self._worker.submit(call)))
         return result
 
     def _retry(self, work: Work[T], patience: float | None = None) -> T:
@@ -148,12 +149,15 @@ class Database:
         # To take locks, even a reader would create two files beside this one.
         self._unlocked_state = self._file_state() if read_only else None
         mode = "ro&immutable=1" if self._unlocked_state else "ro" if read_only else "rwc"
-        db = self._open(f"{self.path.as_uri()}?mode={mode}")
+        db = _open(f"{self.path.as_uri()}?mode={mode}")
         try:
-            if not self._has_tables(db):
+            db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+            if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:  # ids would sort wrongly
+                raise StorageError(f"{self.path}: the database's encoding must be UTF-8")
+            if not self._is_current(db):
                 if read_only:  # it reads as empty
                     db.close()
-                    db = self._open(":memory:")
+                    db = _open(":memory:")
                 self._create_tables(db)
             db.execute("PRAGMA query_only = ON" if read_only else "PRAGMA journal_mode = WAL")
         except BaseException:
@@ -161,15 +165,6 @@ class Database:
             raise
         self._connection = db
         return db
-
-    def _open(self, uri: str) -> sqlite3.Connection:
-        return sqlite3.connect(uri, 0, isolation_level=None, check_same_thread=False, uri=True)
-
-    def _has_tables(self, db: sqlite3.Connection) -> bool:
-        db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
-        if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:  # ids would sort wrongly
-            raise StorageError(f"{self.path}: the database's encoding must be UTF-8")
-        return self._is_current(db)
 
     def _is_current(self, db: sqlite3.Connection) -> bool:
         names = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
@@ -220,25 +215,25 @@ class Database:
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _registry_guard = threading.Lock()
-_held_for_fork = ExitStack()
 
 
 def _before_fork() -> None:
     """A child that inherits a connection believes it has its parent's locks, and loses data."""
     _registry_guard.acquire()
-    _held_for_fork.callback(_registry_guard.release)
     for database in _databases:
-        _held_for_fork.enter_context(database._guard)
+        database._guard.acquire()
         database._disconnect()
 
 
-def _in_child() -> None:
+def _after_fork(in_child: bool = False) -> None:
     for database in _databases:
-        database._worker = ThreadPoolExecutor(1, "nappai-sqlite")
-    _held_for_fork.close()
+        if in_child:
+            database._worker = ThreadPoolExecutor(1, "nappai-sqlite")
+        database._guard.release()
+    _registry_guard.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=_held_for_fork.close, after_in_child=_in_child
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=lambda: _after_fork(True)
     )
