@@ -24,6 +24,7 @@ LEASE = 10  # seconds
 _HANDOVER = 3  # seconds for the next in the queue to claim the lock
 _LONGEST_POLL = 0.5  # seconds, well within a handover
 _TICK = 0.1  # seconds between looks for leases to renew
+_ROUNDING = 1  # a backend may count a lease in whole seconds
 _ATTEMPTS = 3
 _PREFIX = "2 "  # any other text is a holder of another format, and is never rewritten
 
@@ -64,7 +65,7 @@ class Lease:
 
     def check(self) -> None:
         """Raise unless the lock has surely been held ever since it was taken. This does no I/O."""
-        if not self._is_sure():
+        if not self._is_held():
             raise StorageError(
                 f"the lock on thread {self._name!r} was released or could not be renewed, "
                 "so another worker may have held it meanwhile"
@@ -72,7 +73,7 @@ class Lease:
 
     def release(self) -> Steps[None]:
         """Pass the lock on, and raise as `check` would have."""
-        held_throughout, self._ended = self._is_sure(), True
+        held_throughout, self._ended = self._is_held(), True
         _renewer.discard(self)
         try:
             yield from self._leave(self._written)
@@ -82,7 +83,7 @@ class Lease:
         if not held_throughout:
             self.check()
 
-    def _is_sure(self) -> bool:
+    def _is_held(self) -> bool:
         if time.monotonic() >= self._good_until:
             self._ended = True
         return not self._ended
@@ -97,12 +98,12 @@ class Lease:
                     text, life = yield from self._backend.read_lease(self._name)
                 queue = _queue(text)
                 if queue[:1] in ([], [self._id]):
-                    asked = time.monotonic()
+                    asked_at = time.monotonic()
                     granted = yield from self._claim(text)
-                    if granted and time.monotonic() - asked < LEASE / 2:
-                        self._extend(asked)
+                    if granted and time.monotonic() - asked_at < LEASE / 2:
+                        self._good_until = asked_at + LEASE - _ROUNDING
                         return True
-                    if granted:  # a slow answer, as on first connecting, may have used it up
+                    if granted:  # a slow answer, as on first connecting, may leave little lease
                         pause = 0.0
                         continue
                 elif text and text.startswith(_PREFIX) and self._id not in queue:
@@ -117,7 +118,7 @@ class Lease:
             failures, now = 0, time.monotonic()
             if now >= deadline:
                 return False
-            # Those who are far back, or behind a long turn, look less often.
+            # A waiter that is far back in the queue, or has waited long, polls less often.
             ahead = queue.index(self._id) if self._id in queue else random.random()
             pause = min(0.02 * ahead + (now - began) / 20, _LONGEST_POLL, deadline - now)
 
@@ -133,12 +134,9 @@ class Lease:
             queue = _queue(text)
         return False
 
-    def _extend(self, asked: float) -> None:
-        self._good_until = asked + LEASE - 1  # a backend may count whole seconds
-
     def _renew(self) -> Steps[None]:
-        while self._is_sure():
-            asked = time.monotonic()
+        while self._is_held():
+            asked_at = time.monotonic()
             try:
                 granted = yield from self._claim(self._written)
             except StorageError as error:
@@ -147,8 +145,8 @@ class Lease:
                 continue
             if not granted:
                 self._ended = True
-            elif self._is_sure():
-                self._extend(asked)
+            elif self._is_held():
+                self._good_until = asked_at + LEASE - _ROUNDING
                 yield from sleep(LEASE / 5)
 
     def _leave(self, text: str | None) -> Steps[None]:

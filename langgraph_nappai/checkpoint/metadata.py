@@ -9,15 +9,11 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import (
-    EXCLUDED_METADATA_KEYS,
-    CheckpointMetadata,
-    get_checkpoint_metadata,
-)
+from langgraph.checkpoint import base
 
 SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
 DELTA_COUNTERS = "counters_since_delta_snapshot"
-_ENGINE_KEYS = {"source", "step", "parents", DELTA_COUNTERS, *EXCLUDED_METADATA_KEYS}
+_ENGINE_KEYS = {"source", "step", "parents", DELTA_COUNTERS, *base.EXCLUDED_METADATA_KEYS}
 _ENGINE_PREFIXES = ("__", "ls_", "lc_")
 _SCALARS = (str, int, float, UUID, type(None))
 _WITHHELD = object()
@@ -30,10 +26,10 @@ class MetadataRules:
             raise TypeError("secret_names must be a list of names; write [] for none")
         names = secret_names.split(",") if isinstance(secret_names, str) else secret_names
         self._secrets = {"".join(_WORD.findall(name)).lower() for name in names}
-        self._is_safe = functools.lru_cache(1024)(self._judge)
+        self._is_safe = functools.lru_cache(1024)(self._names_no_secret)
 
     def offered(self, config: RunnableConfig) -> dict[str, Any]:
-        """The entries of a config, with a mark in place of each that must not be stored."""
+        """The entries of a config, with `_WITHHELD` in place of each that must not be stored."""
         configurable, explicit = config["configurable"], config.get("metadata") or {}
         # Anything but a scalar could hold a secret under any name.
         offered = {
@@ -45,11 +41,12 @@ class MetadataRules:
         return offered | {
             key: value
             for key, value in explicit.items()
-            if key not in EXCLUDED_METADATA_KEYS
+            if key not in base.EXCLUDED_METADATA_KEYS
             and not (offered.get(key) is _WITHHELD and _is_copy(value, configurable[key]))
         }
 
-    def _judge(self, key: str) -> bool:
+    def _names_no_secret(self, key: str) -> bool:
+        """A key is safe unless its last words, as in `openaiApiKey`, spell a secret's name."""
         words = [word.lower() for word in _WORD.findall(key)]
         return all("".join(words[start:]) not in self._secrets for start in range(len(words)))
 
@@ -60,10 +57,10 @@ def _is_copy(value: object, original: object) -> bool:
 
 
 def gather(
-    offered: dict[str, Any], given: CheckpointMetadata
+    offered: dict[str, Any], given: base.CheckpointMetadata
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's metadata, and the part of it that the caller passed."""
-    merged = get_checkpoint_metadata({"metadata": offered}, given)
+    merged = base.get_checkpoint_metadata({"metadata": offered}, given)
     metadata = {key: value for key, value in merged.items() if offered.get(key) is not _WITHHELD}
     if not offered and _ENGINE_KEYS.issuperset(metadata):
         return metadata, {}

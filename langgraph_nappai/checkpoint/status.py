@@ -14,20 +14,13 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import date_of, ticks_at
-from langgraph_nappai.core.private import (
-    BRANCH_PREFIX,
-    HANDLED_ERROR_CHANNEL,
-    INPUT_CHANNEL,
-    JOIN_PREFIX,
-    NODE_PATH_PREFIX,
-)
 from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Status, Writes
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-_NULL_TASK = "00000000-0000-0000-0000-000000000000"
 # LangGraph records these as errors, but they stop a task from outside.
 _CANCELLED = re.compile(r"(CancelledError|GeneratorExit|KeyboardInterrupt|SystemExit)\(")
 _TIMED_OUT = re.compile(r"NodeTimeoutError\(")
@@ -48,7 +41,7 @@ class ThreadInfo:
 
     @property
     def config(self) -> RunnableConfig:
-        """Names no checkpoint, or a second approval would run the tool again."""
+        """It names no checkpoint: with one, a second approval would run the tool again."""
         return {"configurable": {"thread_id": self.thread_id}}
 
 
@@ -60,40 +53,30 @@ def parse_status(status: str) -> Status:
 
 
 def is_trigger(channel: str) -> bool:
-    return channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)) or channel in (INPUT_CHANNEL, TASKS)
+    """Whether LangGraph uses this channel to start a node."""
+    is_edge = channel.startswith((private.BRANCH_PREFIX, private.JOIN_PREFIX))
+    return is_edge or channel in (private.INPUT_CHANNEL, TASKS)
 
 
 def has_work(values: Mapping[str, Any]) -> bool:
     """Whether these channel values make a node due."""
-    for channel, value in values.items():
-        if not is_trigger(channel):
-            continue
-        if channel == TASKS:
-            if value:
-                return True
-        elif not channel.startswith(JOIN_PREFIX) or _is_complete(channel, value):
-            return True
-    return False
+    return any(_starts_node(name, value) for name, value in values.items() if is_trigger(name))
 
 
-def _is_complete(join: str, arrived: Any) -> bool:
-    """`join:a+b:c` starts c once both a and b have arrived."""
+def _starts_node(trigger: str, arrived: Any) -> bool:
+    if not trigger.startswith(private.JOIN_PREFIX):
+        return trigger != TASKS or bool(arrived)
+    # `join:a+b:c` starts c once both a and b have arrived.
     if isinstance(arrived, tuple | list) and arrived and not isinstance(arrived[0], str):
         arrived = arrived[0]  # a deferred node's barrier also holds a flag
-    awaited = join.removeprefix(JOIN_PREFIX).rpartition(":")[0]
+    awaited = trigger.removeprefix(private.JOIN_PREFIX).rpartition(":")[0]
     return set("+".join(arrived).split("+")) == set(awaited.split("+"))
 
 
 def how_it_stopped(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
-    """Whether a task stopped short. Only `thread_info` can tell what that means for the thread."""
-    stopped: Status | None = None
-    if task_id != _NULL_TASK:
-        for channel, _ in writes:
-            if channel == ERROR:
-                return "error"
-            if channel == INTERRUPT:
-                stopped = "interrupted"
-    return stopped
+    """Whether a task failed or paused. Only `thread_info` knows what that means for the thread."""
+    channels = () if task_id == private.NULL_TASK_ID else [channel for channel, _ in writes]
+    return "error" if ERROR in channels else "interrupted" if INTERRUPT in channels else None
 
 
 def guess_status(entry: Entry) -> Status:
@@ -114,15 +97,15 @@ def thread_info(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]
     if not entry.is_finished:
         progress = yield from _progress(codec, log, ROOT, entry)
         status = "error" if progress.errors else "interrupted" if progress.waiting else "pending"
-    gathered = [record.thread_metadata] if record.thread_metadata else []
-    yield from log.load_chunks(gathered, codec.cipher)
+    metadata = [record.thread_metadata] if record.thread_metadata else []
+    yield from log.load_chunks(metadata, codec.cipher)
     return ThreadInfo(
         log.thread_id,
         status,
         list(progress.waiting.values()),
         progress.errors,
         date_of(ticks_at(progress.stamp)),
-        codec.unpack(gathered[0]) if gathered else {},
+        codec.unpack(metadata[0]) if metadata else {},
     )
 
 
@@ -142,11 +125,11 @@ class _Task:
 
     id: str
     path: str
-    over: bool = False  # it will not run again
+    is_done: bool = False  # it will not run again
     waiting: dict[object, Any] = field(default_factory=dict)
     raised: set[object] = field(default_factory=set)
-    answers: int = 0  # how many it had been given when it last asked
-    asked_at: int = 0
+    answers: int = 0  # how many resume values it had when it last raised an interrupt
+    interrupted_at: int = 0
     error: Any = None
     failed_at: int = 0  # zero unless the last attempt failed
 
@@ -155,21 +138,20 @@ class _Task:
         """Above zero for a call of the functional API, whose path holds its caller's."""
         return max(self.path.count("~") - 1, 0)
 
-    def take(self, codec: Codec, writes: Writes) -> None:
-        """Add the outcome of the next attempt."""
-        said = dict(codec.unpack_writes(writes.payload)) if writes.stopped else {}
-        answers = len(codec.load(said[RESUME])) if RESUME in said else 0
-        self.over, self.failed_at = not said or HANDLED_ERROR_CHANNEL in said, 0
-        if self.over or answers > self.answers:
+    def add_attempt(self, codec: Codec, writes: Writes) -> None:
+        written = dict(codec.unpack_writes(writes.payload)) if writes.stopped else {}
+        answers = len(codec.load(written[RESUME])) if RESUME in written else 0
+        self.is_done, self.failed_at = not written or private.HANDLED_ERROR_CHANNEL in written, 0
+        if self.is_done or answers > self.answers:
             self.waiting = {}
-        if INTERRUPT in said:
-            raised = codec.load(said[INTERRUPT])
+        if INTERRUPT in written:
+            raised = codec.load(written[INTERRUPT])
             asked = raised if isinstance(raised, list | tuple) else [raised]
             self.waiting = {getattr(one, "id", id(one)): one for one in asked}
             self.raised.update(self.waiting)
-            self.answers, self.asked_at = answers, writes.stamp
-        if ERROR in said and not self.over:
-            self.error = codec.load(said[ERROR])
+            self.answers, self.interrupted_at = answers, writes.stamp
+        if ERROR in written and not self.is_done:
+            self.error = codec.load(written[ERROR])
             if not self.error_is(_CANCELLED):
                 self.failed_at = writes.stamp
 
@@ -190,45 +172,49 @@ def _tasks(codec: Codec, log: ThreadLog, batches: Sequence[Writes]) -> Steps[lis
     tasks: dict[str, _Task] = {}
     for writes in batches:
         task = tasks.setdefault(writes.task_id, _Task(writes.task_id, writes.task_path))
-        task.take(codec, writes)
+        task.add_attempt(codec, writes)
     return sorted(tasks.values(), key=lambda task: (task.path, task.id))
 
 
 def _progress(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[_Progress]:
-    """A task writes nothing while it runs, so a later write in its subgraph overrules it."""
+    """Combine the tasks of a checkpoint with the subgraphs that they are running.
+
+    A resumed task writes nothing until it stops again. So its stored interrupt or error is out
+    of date if its subgraph has written since.
+    """
     tasks = yield from _tasks(codec, log, entry.writes)
     callers = {
         child: caller
         for child, caller in _callers(log, ns, entry, tasks).items()
-        if not (caller and caller.over)
+        if not (caller and caller.is_done)
     }
     found = yield from together(_subgraph(codec, log, child, entry) for child in callers)
     calls = list(zip(callers.values(), found, strict=True))
     progress = _Progress(max([entry.last_stamp, *(call.stamp for call in found)]))
-    unclaimed = [call for caller, call in calls if caller is None]
+    without_task = [call for caller, call in calls if caller is None]
     for task in tasks:
         own = [call for caller, call in calls if caller is task]
-        moved_at = max((call.stamp for call in own), default=0)
-        if moved_at > task.asked_at:
+        subgraph_wrote_at = max((call.stamp for call in own), default=0)
+        if subgraph_wrote_at > task.interrupted_at:
             task.waiting = {
                 key: one
                 for call in own
                 for key, one in call.waiting.items()
-                if call.stamp > task.asked_at or key in task.waiting  # else a retry left it behind
+                if call.stamp > task.interrupted_at or key in task.waiting  # else of an old attempt
             }
         # A subgraph that ran out of time may still write as it winds down.
-        if moved_at > task.failed_at and not task.error_is(_TIMED_OUT):
+        if subgraph_wrote_at > task.failed_at and not task.error_is(_TIMED_OUT):
             task.failed_at = 0
-        # An error further in counts once it gets here, as a caller may catch it or retry.
+        # A nested error counts only once it reaches this task, as a caller may catch or retry it.
         if task.failed_at and not task.depth and not task.refused_answer():
             progress.errors.append(task.error)
-        # Callers repeat an interrupt. The innermost to raise it knows whether it is answered.
+        # Each caller raises an interrupt again. Only the innermost knows whether it is answered.
         inner = [other for other in tasks if other.depth > task.depth] if task.waiting else []
-        repeated = set().union(*(o.raised for o in inner), *(call.raised for call in unclaimed))
+        repeated = set().union(*(o.raised for o in inner), *(call.raised for call in without_task))
         progress.waiting |= {key: one for key, one in task.waiting.items() if key not in repeated}
         progress.raised |= task.raised
-    answered = set().union(*(task.raised for task in tasks if task.over))
-    for call in unclaimed:
+    answered = set().union(*(task.raised for task in tasks if task.is_done))
+    for call in without_task:
         progress.waiting |= {key: one for key, one in call.waiting.items() if key not in answered}
         progress.raised |= call.raised
     return progress
@@ -244,12 +230,11 @@ def _callers(log: ThreadLog, ns: str, entry: Entry, tasks: list[_Task]) -> dict[
     # The namespace of a subgraph that keeps its state between calls names nodes, not tasks.
     here = _node_names(ns)
     below = [name for name in log.header.namespaces if name.startswith(here) and ":" not in name]
-    nearer = tuple(map(_node_names, [*callers, *below])) if below else ()
+    children = tuple(map(_node_names, [*callers, *below])) if below else ()
     for name in below:
-        if not name.startswith(nearer):
-            callers[name] = by_path.get(
-                NODE_PATH_PREFIX + name.removeprefix(here).partition("|")[0]
-            )
+        if not name.startswith(children):
+            node = name.removeprefix(here).partition("|")[0]
+            callers[name] = by_path.get(private.NODE_PATH_PREFIX + node)
     return callers
 
 
@@ -271,6 +256,6 @@ def _subgraph(codec: Codec, log: ThreadLog, ns: str, caller: Entry) -> Steps[_Pr
         return _Progress(0)
     progress = yield from _progress(codec, log, ns, head)
     earlier = [writes for e in entries if e.id < head.id for writes in e.writes if writes.stopped]
-    for task in (yield from _tasks(codec, log, earlier)):
-        progress.raised |= task.raised
+    tasks = yield from _tasks(codec, log, earlier)
+    progress.raised.update(*(task.raised for task in tasks))
     return progress

@@ -14,33 +14,29 @@ from langgraph.checkpoint import base
 
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
-from langgraph_nappai.core.private import (
-    Transcript,
-    TranscriptEntry,
-    TranscriptRef,
-    TranscriptWrite,
-)
+from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format import messages
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Record
 from langgraph_nappai.format.values import Target, Value
 
-TYPES: tuple[type, ...] = (TranscriptWrite, TranscriptRef) if TranscriptRef else ()
+TYPES: tuple[type, ...] = tuple(filter(None, (private.TranscriptWrite, private.TranscriptRef)))
 _PREFIX = "nappai:transcript:"
 
 
 def pointer(value: Value | None) -> Any:
+    """The `TranscriptRef` of a stored value, or None if the value is no transcript."""
     if value is None or not value.type.startswith(_PREFIX):
         return None
     head, _, transcript_id = value.type.removeprefix(_PREFIX).partition(":")
-    return TranscriptRef(transcript_id, int(head))
+    return private.TranscriptRef(transcript_id, int(head))
 
 
 def entries_of(codec: Codec, value: Value) -> list[Any]:
     pairs = _pairs(codec, value)
     items = messages.rebuild([entry for _, entry in pairs], codec.inner)
-    return [TranscriptEntry(index + 1, pairs[index][0], item) for index, item in enumerate(items)]
+    return [private.TranscriptEntry(n + 1, pairs[n][0], item) for n, item in enumerate(items)]
 
 
 def write(
@@ -54,8 +50,8 @@ def write(
     target: Target,
 ) -> Steps[Value]:
     """The value for a `TranscriptWrite` or `TranscriptRef` in checkpoint `id`."""
-    if isinstance(given, TranscriptRef):
-        given = TranscriptWrite(given.transcript_id, given.head, given.head)
+    if isinstance(given, private.TranscriptRef):
+        given = private.TranscriptWrite(given.transcript_id, given.head, given.head)
     _check_shape(given, is_new)
     name = given.transcript_id
     type_ = f"{_PREFIX}{given.head}:{name}"
@@ -91,7 +87,8 @@ def read(codec: Codec, log: ThreadLog, ns: str, id: str | None, ref: Any) -> Ste
         later = yield from log.scan_cached(ns, bottom=id or "")
         head = _last_seq(later, ref.transcript_id)
     yield from log.load_chunks([value], codec.cipher)
-    return Transcript(ref.transcript_id, entries_of(codec, value)[: ref.head], head > ref.head)
+    entries = entries_of(codec, value)[: ref.head]
+    return private.Transcript(ref.transcript_id, entries, head > ref.head)
 
 
 def _check_shape(given: Any, is_new: bool) -> None:
@@ -137,7 +134,9 @@ def _find(
     log: ThreadLog, ns: str, id: str | None, name: str, needed: int
 ) -> Steps[tuple[Value, int]]:
     """A value with the first `needed` entries of a transcript: checkpoint `id`'s, if it has one."""
-    own = (yield from log.recall(ns, id)) if id else None
+    own = None
+    if id:
+        own = yield from log.recall(ns, id)
     found = [v for v in _versions(own and own.record, name) if v[1] >= needed]
     if not found:
         entries = yield from log.scan_cached(ns)

@@ -16,7 +16,7 @@ class UnreadableMessageError(StorageError):
 
 
 class OutdatedError(StorageError):
-    """What an operation knew of a thread no longer holds. It is repeated a few times first."""
+    """A thread changed under an operation. A caller sees this only after several retries."""
 
 
 class IndexUnreadableError(StorageError):

@@ -27,7 +27,7 @@ def identifier(value: object, name: str) -> str:
         return value
     if isinstance(value, str):
         return str.__str__(value)
-    # Any other object passes by its text, as in LangGraph; but a `ThreadInfo` is a slip.
+    # Any other object passes by its text, as in LangGraph; but a `ThreadInfo` is a mistake.
     is_no_id = isinstance(value, bool | bytes | list | tuple | set | dict)
     if value is None or is_no_id or hasattr(value, "thread_id"):
         raise TypeError(f"{name} must be a string, a number or a UUID, not {type(value).__name__}")

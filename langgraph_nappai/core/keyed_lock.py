@@ -49,7 +49,7 @@ class KeyedLock:
             ahead = [thread for thread, _ in self._queues.get(key, ())]
         if threading.get_ident() not in ahead:
             return False
-        is_blocking: bool = yield Wait(lambda: True, _no)
+        is_blocking: bool = yield Wait(lambda: True, _no)  # tells `run` from `arun`
         return is_blocking
 
 

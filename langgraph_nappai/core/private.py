@@ -5,6 +5,7 @@ tests/core/test_private.py pins each one, so a release that moves it fails there
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +17,13 @@ INPUT_CHANNEL = "__start__"
 BRANCH_PREFIX, JOIN_PREFIX = "branch:to:", "join:"
 HANDLED_ERROR_CHANNEL = "__error_source_node__"  # written with an error that goes to a handler
 NODE_PATH_PREFIX = "~__pregel_pull, "
+NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"  # stands for the caller of a run
+OVERWRITE_KEY = "__overwrite__"  # marks an `Overwrite` that is given as JSON
+CHECKPOINT_VERSION = 4  # the `v` of a checkpoint that LangGraph reads without migrating it
 # The state key in which deepagents keeps a summary, with the number of messages that it covers.
 DEEP_AGENT_SUMMARY = "_summarization_event"
+# With `__dict__`, these hold the whole state of a pydantic model.
+PYDANTIC_SLOTS = ("__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
 
 DeltaSnapshot: Any = types._DeltaSnapshot
 # `TranscriptChannel` came with langgraph-checkpoint 4.4. Before that, these are None.
@@ -46,6 +52,12 @@ def has_custom_unpacking(serializer: object) -> bool:
     return bool(getattr(serializer, "_custom_unpack_ext_hook", True))
 
 
-def warnings_of(request: Any) -> list[str]:
-    """The server's warnings for a request of the Cassandra driver, while its callbacks run."""
-    return request._warnings or []
+def is_summary(message: Any) -> bool:
+    """Whether a summarization middleware wrote this message in place of earlier ones."""
+    return bool(message.additional_kwargs.get("lc_source") == "summarization")
+
+
+def driver_timer() -> Any:
+    """The timer that keeps the Cassandra driver's libev thread alive, or None."""
+    loop = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)
+    return getattr(loop, "_loop_timer", None)

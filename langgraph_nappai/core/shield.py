@@ -10,24 +10,17 @@ from langgraph_nappai.core.steps import Steps, Wait, in_thread, run
 T = TypeVar("T")
 
 
-def shielded(steps: Steps[T], unfinished: set[Future[Any]]) -> Steps[T]:
-    """Run `steps`. If cancelled, they go on in the background, listed in `unfinished`."""
+def shielded(steps: Steps[T], unfinished: set[Future[Any]], wait: Wait | None = None) -> Steps[T]:
+    """Run `steps`. If cancelled, they go on from their `wait` in a thread, in `unfinished`."""
     try:
-        wait = next(steps)
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
-    return (yield from _resume(steps, wait, unfinished))
-
-
-def _resume(steps: Steps[T], wait: Wait, unfinished: set[Future[Any]]) -> Steps[T]:
-    try:
+        wait = wait or next(steps)
         while True:
             try:
                 result = yield wait
             except Exception as error:
                 wait = steps.throw(error)
             except BaseException:
-                rest = _resume(steps, wait, unfinished)
+                rest = shielded(steps, unfinished, wait)
                 unfinished.add(future := in_thread(lambda: run(rest)))  # noqa: B023
                 future.add_done_callback(unfinished.discard)
                 raise

@@ -1,4 +1,4 @@
-"""One piece of logic for both blocking and async callers.
+"""Operations that are written once, for both blocking and async callers.
 
 An operation is a generator, `Steps`, that yields each thing it must wait for. `run` and
 `arun` do the waiting, and hand the result or the exception back in. An operation on RAM
@@ -129,13 +129,9 @@ def ready(result: T) -> Steps[T]:
     yield
 
 
-def _spent() -> Steps[None]:
-    steps = ready(None)
-    run(steps)
-    return steps
-
-
-DONE = _spent()  # `ready(None)`, without the cost of making it each time
+# A finished generator returns None to everyone, so this is `ready(None)` made only once.
+DONE = ready(None)
+run(DONE)
 
 
 def sleep(seconds: float) -> Steps[None]:
@@ -161,6 +157,7 @@ def promise() -> Future[Any]:
 
 
 def outcome(future: Future[T], timeout: float | None = None) -> Steps[T]:
+    """Wait for a future, and return its result."""
     if not future.done():
         yield Wait(
             lambda: future.result(timeout),

@@ -22,9 +22,10 @@ from pydantic import BaseModel
 
 from langgraph_nappai.core.errors import NamedStateError
 from langgraph_nappai.core.paths import subscript
+from langgraph_nappai.core.private import PYDANTIC_SLOTS
 
 
-def _clock(value: datetime | time) -> tuple[Any, ...]:
+def _time_parts(value: datetime | time) -> tuple[Any, ...]:
     return value.fold, value.hour, value.minute, value.second, value.microsecond, value.tzinfo
 
 
@@ -54,11 +55,8 @@ _BUILT_IN: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[[list[Any]]
     UUID: (lambda v: [v.hex], lambda p: UUID(*p)),
     timedelta: (lambda v: (v.days, v.seconds, v.microseconds), lambda p: timedelta(*p)),
     date: (lambda v: (v.year, v.month, v.day), lambda p: date(*p)),
-    time: (_clock, lambda p: time(*p[1:], fold=p[0])),
-    datetime: (
-        lambda v: (v.date(), v.timetz()),
-        lambda p: datetime.combine(*p),
-    ),
+    time: (_time_parts, lambda p: time(*p[1:], fold=p[0])),
+    datetime: (lambda v: (v.date(), v.timetz()), lambda p: datetime.combine(*p)),
 }
 _BY_TAG = {type_.__name__: build for type_, (_, build) in _BUILT_IN.items()}
 
@@ -147,8 +145,7 @@ def _encode_object(value: Any, serde: SerializerProtocol) -> list[Any]:
 
 def _fields_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, BaseModel):
-        rest = ("__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
-        return vars(value) | {name: getattr(value, name) for name in rest}
+        return vars(value) | {name: getattr(value, name) for name in PYDANTIC_SLOTS}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         declared = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return declared | getattr(value, "__dict__", {})

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
 from uuid import UUID
 
 from langgraph_nappai.core.steps import Steps
-from langgraph_nappai.history.rows import RowIds
-from langgraph_nappai.history.session import Clock, Session
+from langgraph_nappai.history import rows
+from langgraph_nappai.history.session import Newest, Session
 
 _RETRY_WINDOW = 600  # seconds
 _FAILURES_REMEMBERED = 1000
@@ -19,33 +21,36 @@ class Attempts:
     """A write that failed may have landed, so its row ids are kept for a retry."""
 
     def __init__(self) -> None:
-        self._ids = RowIds()
+        self._ids = rows.RowIds()
         self._failed: OrderedDict[bytes, tuple[float, list[UUID]]] = OrderedDict()
 
     def append(
-        self,
-        session: Session,
-        bodies: list[str],
-        given: list[str],
-        named: bool,
-        clock: Clock | None,
+        self, session: Session, messages: Sequence[Any], newest: Newest | None
     ) -> Steps[None]:
-        """`given` is `bodies` without made-up ids, and `named` says that each has an id there."""
+        """Add messages after `newest`, which is read if None. If one cannot be stored, none is."""
+        bodies, given, have_ids = [], [], True
+        for index, one in enumerate(messages):
+            label = f"messages[{index}]"
+            bodies.append(rows.encode(one, label))
+            message = rows.without_new_id(one, label)  # a made-up id would differ in a retry
+            given.append(bodies[-1] if message is one else rows.encode(message, label))
+            have_ids = have_ids and bool(message.id)
         key = hashlib.sha256("\n".join([*given, repr(session.id)]).encode()).digest()
         failed_at, ids = self._failed.get(key, (0, []))
         if ids and time.monotonic() - failed_at < _RETRY_WINDOW:
             since = yield from session.stamps(None, ids[0])
             if since.keys() - ids:
                 # The session has gone on. Only an id proves that a stored message is this one.
-                ids = [id for id in ids if named and id in since]
-            clock = None
+                ids = [id for id in ids if have_ids and id in since]
+            newest = None
         else:
             ids = []
-        clock = clock or (yield from session.clock())
-        ids = ids + self._ids.after(clock.ticks, len(bodies) - len(ids))
+        if newest is None:
+            newest = yield from session.newest()
+        ids = ids + self._ids.after(newest.ticks, len(bodies) - len(ids))
         self._failed.pop(key, None)
         try:
-            yield from session.append(ids, bodies, clock)
+            yield from session.append(ids, bodies, newest)
         except BaseException:
             self._failed[key] = (time.monotonic(), ids)
             if len(self._failed) > _FAILURES_REMEMBERED:

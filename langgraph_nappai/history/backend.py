@@ -22,7 +22,7 @@ class Row(NamedTuple):
 class Change(NamedTuple):
     added: Sequence[Row] = ()
     edited: Sequence[Row] = ()
-    marks: Sequence[Row] = ()  # notes on how rows relate to a graph's state, stored apart
+    marks: Sequence[Row] = ()  # each says where its row is in a graph's state; stored apart
 
 
 class ChatBackend(ABC):

@@ -12,22 +12,13 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of
 from langgraph_nappai.core.steps import DONE, Closing, Steps, paged_twins, run, twins
-from langgraph_nappai.history import rows
 from langgraph_nappai.history.attempts import Attempts
 from langgraph_nappai.history.backend import ChatBackend, Row
-from langgraph_nappai.history.session import Clock, Session, audit
+from langgraph_nappai.history.session import Newest, Session, audit
 from langgraph_nappai.history.window import StartOn, recent_messages, starts_turn
 
 
-def _session_id(given: object) -> str:
-    id = inputs.identifier(given, "session_id")
-    if not id:
-        raise ValueError("session_id must not be empty")
-    inputs.check_key(id, "session_id")
-    return id
-
-
-def _opened(session: Session, page: list[Row]) -> list[BaseMessage]:
+def _oldest_first(session: Session, page: list[Row]) -> list[BaseMessage]:
     return [message for _, message in session.decode(reversed(page))]
 
 
@@ -37,7 +28,7 @@ class ChatHistory(BaseChatMessageHistory):
     def __init__(self, session: Session, memory: ChatMemory) -> None:
         self._session = session
         self._memory = memory
-        self._just_read: dict[Session, Clock] = {}
+        self._just_read: dict[Session, Newest] = {}  # spares the next write a read
 
     def __repr__(self) -> str:
         return f"ChatHistory({self.session_id!r})"
@@ -49,7 +40,7 @@ class ChatHistory(BaseChatMessageHistory):
 
     @session_id.setter
     def session_id(self, session_id: inputs.Id) -> None:
-        self._session = self._session.renamed(_session_id(session_id))
+        self._session = self._memory(session_id)._session
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -58,8 +49,8 @@ class ChatHistory(BaseChatMessageHistory):
     def _get_messages(self) -> Steps[list[BaseMessage]]:
         """The whole transcript."""
         session = self._session
-        page = yield from self._newest(session, None)
-        return _opened(session, page)
+        page = yield from self._read(session, None)
+        return _oldest_first(session, page)
 
     def _recent(
         self, n: inputs.Count = 10, *, include_system: bool = False, start_on: StartOn = None
@@ -67,17 +58,17 @@ class ChatHistory(BaseChatMessageHistory):
         """`recent_messages(history.messages, n, ...)`, reading about `n` rows."""
         session, wanted = self._session, inputs.count(n, "n")
         size = max(wanted, 1)
-        page = yield from self._newest(session, size)
-        messages = _opened(session, page)
+        page = yield from self._read(session, size)
+        messages = _oldest_first(session, page)
         while len(page) == size and not (
             len(messages) >= wanted and any(map(starts_turn, messages))
         ):
             size = min(2 * size, 1000)
             page = yield from session.rows(size, page[-1].id)
-            messages = _opened(session, page) + messages
+            messages = _oldest_first(session, page) + messages
         if inputs.flag(include_system, "include_system") and len(page) == size:
             oldest = yield from session.oldest()
-            messages[:0] = _opened(session, [row for row in oldest if row.id != page[-1].id])
+            messages[:0] = _oldest_first(session, [row for row in oldest if row.id != page[-1].id])
         return recent_messages(messages, wanted, include_system=include_system, start_on=start_on)
 
     def add_user_message(self, message: HumanMessage | str) -> None:
@@ -92,39 +83,32 @@ class ChatHistory(BaseChatMessageHistory):
         is_pair = isinstance(messages, tuple) and [*map(type, messages)] == [str, str]
         if is_pair or isinstance(messages, BaseMessage | str | dict):
             raise TypeError("add_messages takes a list; use add_message for a single message")
-        session, bodies, given, named = self._session, [], [], True
-        for index, one in enumerate(messages):
-            label = f"messages[{index}]"
-            bodies.append(rows.encode(one, label))
-            message = rows.without_new_id(one, label)
-            given.append(bodies[-1] if message is one else rows.encode(message, label))
-            named = named and bool(message.id)
-        if bodies:
-            yield from self._complete(session)
-            clock = self._just_read.pop(session, None)
-            yield from self._memory._attempts.append(session, bodies, given, named, clock)
+        if listed := list(messages):
+            session = self._session
+            yield from self._write_deferred(session)
+            newest = self._just_read.pop(session, None)
+            yield from self._memory._attempts.append(session, listed, newest)
 
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
-        yield from self._complete(self._session)
-        newest = yield from self._session.stamps(1, None)
-        return next((date_of(id.time) for id in newest), None)
+        yield from self._write_deferred(self._session)
+        newest = yield from self._session.newest()
+        return date_of(newest.ticks) if newest.ticks else None
 
     def _clear(self) -> Steps[None]:
         """Erase the session."""
         self._just_read = {}
-        yield from self._complete(self._session)
+        yield from self._write_deferred(self._session)
         yield from self._session.clear()
 
-    def _complete(self, session: Session) -> Steps[None]:
-        write = self._memory._unwritten.get(session.id)
+    def _write_deferred(self, session: Session) -> Steps[None]:
+        write = self._memory._deferred.get(session.id)
         return write() if write else DONE
 
-    def _newest(self, session: Session, limit: int | None) -> Steps[list[Row]]:
-        yield from self._complete(session)
+    def _read(self, session: Session, limit: int | None) -> Steps[list[Row]]:
+        yield from self._write_deferred(session)
         page = yield from session.rows(limit)
-        clock = Clock(page[0].id.time, page[0].written) if page else Clock(0, 0)
-        self._just_read = {session: clock}
+        self._just_read = {session: Newest(page[0].id.time, page[0].written) if page else Newest()}
         return page
 
     aget_messages = twins(_get_messages)[1]
@@ -139,12 +123,15 @@ class ChatMemory(Closing):
         self._backend = backend
         self._skip_unreadable = inputs.flag(skip_unreadable, "skip_unreadable")
         self._attempts = Attempts()
-        # For sessions whose latest messages a checkpointer still holds, what writes them.
-        self._unwritten: dict[str, Callable[[], Steps[None]]] = {}
+        # A checkpointer may defer a turn's rows. By session, these are the calls that write them.
+        self._deferred: dict[str, Callable[[], Steps[None]]] = {}
 
     def __call__(self, session_id: inputs.Id) -> ChatHistory:
         """The history of a session. This does no I/O."""
-        id = _session_id(session_id)
+        id = inputs.identifier(session_id, "session_id")
+        if not id:
+            raise ValueError("session_id must not be empty")
+        inputs.check_key(id, "session_id")
         return ChatHistory(Session(self._backend, id, self._skip_unreadable), self)
 
     def _sessions(self) -> Iterator[Steps[list[str]]]:

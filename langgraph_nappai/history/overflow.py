@@ -1,6 +1,6 @@
-"""A message too large for one row: a shortened message in the row, and the whole in pieces.
+"""A message too large for one row: a shortened message in the row, and the whole in chunks.
 
-The pieces are marks whose ids have the time 0, which no listing of marks returns.
+The chunks are stored in the table of marks, with ids of time 0, which no listing returns.
 """
 
 from __future__ import annotations
@@ -12,28 +12,28 @@ from uuid import UUID
 from langgraph_nappai.history import parts, rows
 from langgraph_nappai.history.backend import Row
 
-_PIECE = 1024 * 1024  # bytes
-_OPENING = '{"pieces": '
+_CHUNK_BYTES = 1024 * 1024  # bytes
+_CHUNKED_PREFIX = '{"pieces": '
 # Cassandra compares these bytes as signed, so the ids sort below all that format 1 reads.
 _BELOW_MARKS = 0x80 << 48
 
 
 def split(row: Row) -> tuple[Row, list[Row]]:
-    """The row to store, and its pieces."""
+    """The row to store, and its chunks."""
     if len(row.body) <= rows.LARGEST_ROW:
         return row, []
     short = parts.shortened(rows.decode(row, ""), rows.LARGEST_ROW - 4096)
     short.additional_kwargs = {**short.additional_kwargs, rows.PLACEHOLDER: True}
-    texts = [row.body[start : start + _PIECE] for start in range(0, len(row.body), _PIECE)]
+    texts = [row.body[at : at + _CHUNK_BYTES] for at in range(0, len(row.body), _CHUNK_BYTES)]
     # The name follows the content, so an edit that fails halfway leaves the old message whole.
     name = hashlib.blake2b(row.id.bytes + row.body.encode(), digest_size=12).hexdigest()
     body = json.dumps({"pieces": [name, len(texts)], **json.loads(rows.encode(short, "a message"))})
     stored = row._replace(body=body)
-    return stored, [Row(*one, row.written) for one in zip(piece_ids(stored), texts, strict=True)]
+    return stored, [Row(*one, row.written) for one in zip(chunk_ids(stored), texts, strict=True)]
 
 
-def piece_ids(stored: Row) -> list[UUID]:
-    if not (stored.body or "").startswith(_OPENING):
+def chunk_ids(stored: Row) -> list[UUID]:
+    if not (stored.body or "").startswith(_CHUNKED_PREFIX):
         return []
     try:
         name, count = json.loads(stored.body)["pieces"]

@@ -24,15 +24,15 @@ _FIRST_PAGE, _LARGEST_PAGE = 100, 1000  # rows
 def audit(backend: ChatBackend, action: str, session_id: str | None) -> None:
     if _audit_log.isEnabledFor(logging.INFO):
         role, table = backend.role_and_table()
-        facts = {"role": role, "action": action, "table": table, "session_id": session_id}
-        _audit_log.info("role=%r action=%s table=%s session=%r", *facts.values(), extra=facts)
+        fields = {"role": role, "action": action, "table": table, "session_id": session_id}
+        _audit_log.info("role=%r action=%s table=%s session=%r", *fields.values(), extra=fields)
 
 
-class Clock(NamedTuple):
-    """What the next write must come after, whatever this machine's clock says."""
+class Newest(NamedTuple):
+    """The times of the newest row, which a write must exceed whatever the local clock says."""
 
-    ticks: int
-    written: int
+    ticks: int = 0  # of its id
+    written: int = 0
 
 
 class Transcript(Protocol):
@@ -51,10 +51,7 @@ class Session:
         self.id = id
         self._backend = backend
         self._skip_unreadable = skip_unreadable
-        self._pieces: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
-
-    def renamed(self, id: str) -> Session:
-        return Session(self._backend, id, self._skip_unreadable)
+        self._chunk_ids: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
 
     def identity(self, fresh: bool = False) -> Steps[str]:
         return self._backend.identity(fresh)
@@ -71,19 +68,19 @@ class Session:
             largest = max(len(row.body or "") for row in page)
             size, before = min(_PAGE_BYTES // (largest + 1) + 1, _LARGEST_PAGE), page[-1].id
         audit(self._backend, "read", self.id)
-        return (yield from self._with_pieces(found))
+        return (yield from self._with_chunks(found))
 
     def oldest(self) -> Steps[list[Row]]:
         found = yield from self._backend.oldest(self.id)
-        return (yield from self._with_pieces(found))
+        return (yield from self._with_chunks(found))
 
-    def _with_pieces(self, found: list[Row]) -> Steps[list[Row]]:
+    def _with_chunks(self, found: list[Row]) -> Steps[list[Row]]:
         for index, row in enumerate(found):
-            if ids := overflow.piece_ids(row):
-                self._pieces[row.id] = ids
-                pieces = yield from together((self._backend.mark(self.id, id) for id in ids), 4)
-                if all(piece and piece.body for piece in pieces):
-                    found[index] = row._replace(body="".join(piece.body for piece in pieces))
+            if ids := overflow.chunk_ids(row):
+                self._chunk_ids[row.id] = ids
+                chunks = yield from together((self._backend.mark(self.id, id) for id in ids), 4)
+                if all(chunk and chunk.body for chunk in chunks):
+                    found[index] = row._replace(body="".join(chunk.body for chunk in chunks))
                 else:
                     logger.warning("row %s of session %r is read shortened", row.id, self.id)
         return found
@@ -102,47 +99,42 @@ class Session:
         cleared, _ = yield from together([self._backend.cleared_at(self.id), self.identity(True)])
         return [], [], cleared
 
-    def clock(self) -> Steps[Clock]:
-        newest = yield from self.stamps(1, None)
-        return next((Clock(id.time, written) for id, written in newest.items()), Clock(0, 0))
+    def newest(self) -> Steps[Newest]:
+        stamps = yield from self.stamps(1, None)
+        return next((Newest(id.time, written) for id, written in stamps.items()), Newest())
 
-    def append(self, ids: list[UUID], bodies: list[str], clock: Clock) -> Steps[None]:
+    def append(self, ids: list[UUID], bodies: list[str], newest: Newest) -> Steps[None]:
         def write(at: int) -> Steps[None]:
             return self.write(Change([Row(*row, at) for row in zip(ids, bodies, strict=True)]))
 
-        at = max(now(), clock.written + 1)
-        if clock.ticks:
+        at = max(now(), newest.written + 1)
+        if newest.ticks:
             return (yield from write(at))
-        # An empty session may have been cleared by a clock ahead of ours, which buries this.
+        # An empty session may have been cleared by a faster clock, which would hide this write.
         _, cleared = yield from together([write(at), self._backend.cleared_at(self.id)])
         if cleared > at:
             yield from write(cleared + 1)
 
     def write(self, change: Change) -> Steps[None]:
         added, edited = ([*map(overflow.split, some)] for some in (change.added, change.edited))
-        marks = [*(piece for _, pieces in (*added, *edited) for piece in pieces), *change.marks]
+        marks = [*(chunk for _, chunks in (*added, *edited) for chunk in chunks), *change.marks]
         stored = Change([row for row, _ in added], [row for row, _ in edited], marks)
         yield from self._backend.write(self.id, stored)
         for row in (*stored.added, *stored.edited):
-            ids = overflow.piece_ids(row)
-            # What an edit took out of a message must not stay behind in its old pieces.
-            if old := [id for id in self._pieces.get(row.id, ()) if id not in ids]:
+            ids = overflow.chunk_ids(row)
+            # What an edit took out of a message must not stay behind in its old chunks.
+            if old := [id for id in self._chunk_ids.get(row.id, ()) if id not in ids]:
                 blanks = [Row(id, "", row.written) for id in old]
                 yield from self._backend.write(self.id, Change(marks=blanks))
             if ids or old:
-                self._pieces[row.id] = ids
+                self._chunk_ids[row.id] = ids
         audit(self._backend, "write", self.id)
 
     def clear(self) -> Steps[None]:
-        stamps, marks, cleared = yield from together(
-            [
-                self.stamps(None, None),
-                self._backend.marks(self.id),
-                self._backend.cleared_at(self.id),
-            ]
-        )
+        reads = self.stamps(None, None), self._backend.marks(self.id)
+        stamps, marks, cleared = yield from together([*reads, self._backend.cleared_at(self.id)])
         latest = max([cleared, *stamps.values(), *(mark.written for mark in marks)])
-        # The margin also buries the next writes of a graph run that began before this clear.
+        # The margin also hides the next writes of a graph run that began before this clear.
         yield from self._backend.clear(self.id, max(now(), latest + 100))
         audit(self._backend, "clear", self.id)
 

@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    ChatMessage,
-    FunctionMessage,
-    HumanMessage,
-    SystemMessage,
-    ToolMessage,
-)
+from langchain_core import messages as lc
+from langchain_core.messages import BaseMessage
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.history.rows import as_message
@@ -23,27 +16,27 @@ Kind: TypeAlias = str | type[BaseMessage]
 StartOn: TypeAlias = Kind | Sequence[Kind] | None
 
 _KINDS: dict[str, type[BaseMessage]] = {
-    **dict.fromkeys(("human", "user"), HumanMessage),
-    **dict.fromkeys(("ai", "assistant"), AIMessage),
-    **dict.fromkeys(("system", "developer"), SystemMessage),
+    **dict.fromkeys(("human", "user"), lc.HumanMessage),
+    **dict.fromkeys(("ai", "assistant"), lc.AIMessage),
+    **dict.fromkeys(("system", "developer"), lc.SystemMessage),
 }
 
 
 def _is_a(message: BaseMessage, kinds: tuple[type[BaseMessage], ...]) -> bool:
-    in_role = isinstance(message, ChatMessage) and _KINDS.get(message.role) in kinds
+    in_role = isinstance(message, lc.ChatMessage) and _KINDS.get(message.role) in kinds
     return in_role or isinstance(message, kinds)
 
 
 def starts_turn(message: BaseMessage) -> bool:
-    return _is_a(message, (HumanMessage,))
+    return _is_a(message, (lc.HumanMessage,))
 
 
 def _is_result(message: BaseMessage) -> bool:
-    return isinstance(message, ToolMessage | FunctionMessage)
+    return isinstance(message, lc.ToolMessage | lc.FunctionMessage)
 
 
 def _is_call(message: BaseMessage) -> bool:
-    return isinstance(message, AIMessage) and bool(
+    return isinstance(message, lc.AIMessage) and bool(
         message.tool_calls
         or message.invalid_tool_calls
         or message.additional_kwargs.get("function_call")
@@ -89,7 +82,7 @@ def recent_messages(
 
     kinds, end = _kinds(start_on), len(messages)
     wants_system = inputs.flag(include_system, "include_system")
-    first = int(wants_system and end > 0 and _is_a(at(0), (SystemMessage,)))
+    first = int(wants_system and end > 0 and _is_a(at(0), (lc.SystemMessage,)))
     cut = min(end, max(first, end - inputs.count(n, "n") + first))
     turn = next((index for index in reversed(range(end)) if starts_turn(at(index))), None)
     if turn is not None:

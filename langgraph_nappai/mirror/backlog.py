@@ -19,30 +19,32 @@ FIRST_PAUSE, LONGEST_PAUSE = 1, 30  # seconds between retries
 
 
 @dataclass(slots=True)
-class Overdue:
+class BacklogEntry:
     serde: SerializerProtocol
     # The thread's messages, in case its checkpoints expire while storage cannot be reached.
     messages: list[Any] = field(default_factory=list)
     deleted_up_to: str | None = None  # the thread's latest delete when those were taken
     since: float = field(default_factory=time.monotonic)
-    is_planned: bool = False  # its rows are ready, and wait for the run to stop
+    is_deferred: bool = False  # nothing failed: its rows wait for the run to stop
     failures: int = 0
-    writes_after: str = ""  # a checkpoint whose tasks wrote messages that no later one has yet
+    writes_after: str = ""  # a checkpoint whose tasks' messages are in no later checkpoint yet
     skip_until: float = 0.0  # until then, a run does not wait for this transcript
 
 
 class Backlog:
-    def __init__(self, flush: Callable[[dict[str, Overdue]], None]) -> None:
-        self.threads: dict[str, Overdue] = {}
+    def __init__(self, flush: Callable[[dict[str, BacklogEntry]], None]) -> None:
+        self.threads: dict[str, BacklogEntry] = {}
         self._flush = flush
         self._guard = threading.Lock()
         self._timer: threading.Timer | None = None
         self._closed = False
 
-    def add(self, thread_id: str, serde: SerializerProtocol) -> Overdue:
-        overdue = self.threads.get(thread_id) or self.threads.setdefault(thread_id, Overdue(serde))
+    def add(self, thread_id: str, serde: SerializerProtocol) -> BacklogEntry:
+        entry = self.threads.get(thread_id) or self.threads.setdefault(
+            thread_id, BacklogEntry(serde)
+        )
         self._retry_after(FIRST_PAUSE)
-        return overdue
+        return entry
 
     def close(self) -> bool:
         """Stop retrying, and say whether this is the first call."""

@@ -18,24 +18,23 @@ from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import delta_history, pending_writes
 from langgraph_nappai.checkpoint.status import is_trigger
 from langgraph_nappai.checkpoint.writing import PutRequest
-from langgraph_nappai.core.private import DEEP_AGENT_SUMMARY, DeltaSnapshot
+from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history import rows
-from langgraph_nappai.mirror.items import CLOSURE_PREFIX
+from langgraph_nappai.mirror.items import UNANSWERED_PREFIX
 
-_CHECKPOINT_FORMAT = 4
 _ROLES = ("user", "human", "assistant", "ai", "system")
-_OVERWRITE = "__overwrite__"
 
 
-class Step(NamedTuple):
+class StoredPut(NamedTuple):
     """A put that has just been stored, with the messages as the graph handed them over."""
 
     record: Record
     given: Any
-    only_grew: bool
+    only_grew: bool  # they are the parent checkpoint's messages, and then some more
+    may_defer: bool  # the run holds the thread's lock and has more to do
 
 
 def check(key: str, put: PutRequest) -> None:
@@ -58,7 +57,7 @@ def check(key: str, put: PutRequest) -> None:
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, DeltaSnapshot) else value
+    return value.value if isinstance(value, private.DeltaSnapshot) else value
 
 
 def _holds_messages(value: Any) -> bool:
@@ -73,10 +72,10 @@ def _holds_messages(value: Any) -> bool:
 
 
 def added(
-    codec: Codec, log: ThreadLog, key: str, step: Step, length: int
+    codec: Codec, log: ThreadLog, key: str, put: StoredPut, length: int
 ) -> Steps[list[Any] | None]:
     """What a put appends to a list of `length` messages, or None if it does more than that."""
-    record, given, only_grew = step
+    record, given, only_grew, _ = put
     if key in (record.delta_depths or ()):
         parent = yield from log.recall(ROOT, record.parent_id or "")
         batches = unfenced(record, parent.writes if parent else ())
@@ -84,13 +83,14 @@ def added(
         writes = [value for *_, value in pending_writes(codec, batches, [key])]
         return None if any(map(_replaces, writes)) else _replay([], writes)
     if isinstance(given, list):
-        return given[length:] if only_grew else None
+        return given[length:] if only_grew or not length else None
     if getattr(given, "base", None) == length and given.parent_transcript_id is None:
         return [entry.value for entry in given.entries]
     return None
 
 
 def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Steps[list[Any]]:
+    """The messages of a stored checkpoint, in any kind of channel."""
     if record and key in (record.delta_depths or ()):
         histories = yield from delta_history(codec, log, ROOT, record, [key])
         seed, writes = histories[key].get("seed"), histories[key]["writes"]
@@ -115,6 +115,8 @@ def with_task_writes(
         new = [] if _replaces(write) else _listed(write)
         if new[: len(messages)] == messages:  # a key without a reducer is written whole
             new = new[len(messages) :]
+        if entry.record and key in (entry.record.delta_depths or ()):
+            new = list(map(_as_message, new))
         known = set(filter(None, map(_id_of, result)))
         result += [item for item in new if _id_of(item) not in known]
     return result
@@ -138,6 +140,7 @@ def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:
 
 
 def _as_message(item: Any) -> Any:
+    """A delta reducer turns pairs and dicts into messages, but only those that are writes."""
     try:
         return rows.without_new_id(item, "an item")
     except ValueError:
@@ -152,8 +155,8 @@ def _overwrite(write: Any) -> list[Any] | None:
     """The messages of an `Overwrite`, which a JSON client sends as a dict."""
     if isinstance(write, Overwrite):
         return write.value or []
-    if isinstance(write, dict) and _OVERWRITE in (*write, write.get("type")):
-        return write.get(_OVERWRITE) or write.get("value") or []
+    if isinstance(write, dict) and private.OVERWRITE_KEY in (*write, write.get("type")):
+        return write.get(private.OVERWRITE_KEY) or write.get("value") or []
     return None
 
 
@@ -172,18 +175,18 @@ def _is_removal(item: Any) -> bool:
 
 
 def is_between_steps(head: CheckpointTuple | None, messages: list[Any]) -> bool:
-    """Whether an `update_state` left nodes due that other messages would not upset."""
+    """Whether nodes are due only after an `update_state`, and no tool call awaits them."""
     if head is None or head.pending_writes or head.metadata.get("source") != "update":
         return False
-    return not any(str(getattr(one, "id", "")).startswith(CLOSURE_PREFIX) for one in messages)
+    return not any(str(getattr(one, "id", "")).startswith(UNANSWERED_PREFIX) for one in messages)
 
 
-def seed(
+def with_messages(
     key: str, before: list[Any], messages: list[Any], head: CheckpointTuple | None, finished: bool
 ) -> PutRequest:
-    """A checkpoint like `head`, with these messages in place of those `before`."""
+    """A child of `head` with `messages` in place of `before`. If `finished`, no node is due."""
     checkpoint: Checkpoint = empty_checkpoint()
-    checkpoint["v"] = _CHECKPOINT_FORMAT
+    checkpoint["v"] = private.CHECKPOINT_VERSION
     checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
     metadata: dict[str, Any] = {"source": "update", "step": 0, "parents": {}}
     if head is not None:
@@ -197,13 +200,14 @@ def seed(
             metadata[DELTA_COUNTERS] = others
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     dropped = [name for name in values if finished and is_trigger(name)]
-    if DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
-        dropped.append(DEEP_AGENT_SUMMARY)  # it stands for messages that are gone or changed
+    if private.DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
+        dropped.append(
+            private.DEEP_AGENT_SUMMARY
+        )  # it stands for messages that are gone or changed
     for name in dropped:
         del values[name]
     values[key] = messages
     changed = dict.fromkeys([key, *dropped], next_version(max(versions.values(), default=None)))
     versions.update(changed)
-    return PutRequest(
-        ROOT, head.checkpoint["id"] if head else None, checkpoint, metadata, {}, changed
-    )
+    parent_id = head.checkpoint["id"] if head else None
+    return PutRequest(ROOT, parent_id, checkpoint, metadata, {}, changed)

@@ -32,8 +32,8 @@ def call(blocking: Callable[[], T], awaiting: Callable[[], Awaitable[T]] | None 
     return result
 
 
-def _likeness(message: BaseMessage) -> tuple[str, str]:
-    """What any history keeps of a message. Some drop its id."""
+def _fingerprint(message: BaseMessage) -> tuple[str, str]:
+    """The part of a message that every history keeps. Some drop the id."""
     return message.type, repr(message.content)
 
 
@@ -44,32 +44,32 @@ class ForeignTranscript:
         self._rows: dict[UUID, Row] = {}
         self._marks: dict[UUID, Row] = {}
         self._seen: Counter[Any] = Counter()
-        self._in_doubt = False
+        self._write_failed = False
 
     def identity(self, fresh: bool = False) -> Steps[str]:
         return ready("other:")
 
     def load(self) -> Steps[tuple[list[Row], list[Row], int]]:
-        yield from self._catch_up()
+        yield from self._reread()
         return self._newest_first(), list(self._marks.values()), 0
 
     def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
-        yield from self._catch_up()
+        yield from self._reread()
         floor = since.time if since else 0
         return {row.id: row.written for row in self._newest_first()[:limit] if row.id.time >= floor}
 
     def write(self, change: Change) -> Steps[None]:
         messages = [message for _, message in self.decode(change.added)]
         due = messages
-        if self._in_doubt:  # the last attempt may have stored some
-            landed = Counter(map(_likeness, (yield from self._read()))) - self._seen
-            due = _without(messages, landed)
+        if self._write_failed:  # the last attempt may have stored some
+            stored = yield from self._read()
+            due = _without(messages, Counter(map(_fingerprint, stored)) - self._seen)
         if due:
-            self._in_doubt = True
+            self._write_failed = True
             history = self._history
             yield from call(lambda: history.add_messages(due), lambda: history.aadd_messages(due))
-        self._in_doubt = False
-        self._seen.update(map(_likeness, messages))
+        self._write_failed = False
+        self._seen.update(map(_fingerprint, messages))
         self._rows.update((row.id, row) for row in (*change.added, *change.edited))
         self._marks.update((mark.id, mark) for mark in change.marks)
 
@@ -82,9 +82,9 @@ class ForeignTranscript:
     def _read(self) -> Steps[list[BaseMessage]]:
         return call(lambda: list(self._history.messages), self._history.aget_messages)
 
-    def _catch_up(self) -> Steps[None]:
+    def _reread(self) -> Steps[None]:
         messages = yield from self._read()
-        now = Counter(map(_likeness, messages))
+        now = Counter(map(_fingerprint, messages))
         if self._seen - now:  # cleared, or changed beyond recognition
             self._rows, self._marks, self._seen = {}, {}, Counter()
         ticks = max((id.time for id in self._rows), default=0)
@@ -102,7 +102,7 @@ def _without(messages: list[BaseMessage], known: Counter[Any]) -> list[BaseMessa
     left = known.copy()
     unknown = []
     for message in messages:
-        left[likeness := _likeness(message)] -= 1
-        if left[likeness] < 0:
+        left[fingerprint := _fingerprint(message)] -= 1
+        if left[fingerprint] < 0:
             unknown.append(message)
     return unknown

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 
+from langgraph_nappai.core import private
 from langgraph_nappai.history import parts, rows
 
 logger = logging.getLogger("langgraph_nappai")
 
-CLOSURE_PREFIX = "unanswered-"
+UNANSWERED_PREFIX = "unanswered-"  # begins the id of the result that we give a tool call with none
 NO_ID = "text-"  # begins the key of a message that has no id
 _UNSTORED = "[this message could not be stored]"
 _ROOM_FOR_ID = 200  # bytes
@@ -31,6 +32,11 @@ class Item(NamedTuple):
     digest: bytes
     raw: Any  # the dict, pair or text that stands in the state, if it is no message object
     hidden: bool  # in the state but not part of the conversation, as a summary is
+
+    def key_without_id(self) -> str:
+        row = json.loads(self.body)
+        row["data"]["id"] = None
+        return NO_ID + digest(json.dumps(row)).hex()
 
 
 def digest(body: str) -> bytes:
@@ -53,16 +59,9 @@ def as_items(state: Iterable[Any], earlier: Container[str] = ()) -> list[Item]:
         if not message.id:
             body = rows.encode(message.model_copy(update={"id": key}), "a message")
         raw = given if not isinstance(given, BaseMessage) and _is_json(given) else None
-        is_summary = message.additional_kwargs.get("lc_source") == "summarization"
-        hidden = is_summary and len(body) < rows.LARGEST_ROW // 4  # it must fit in a mark
+        hidden = private.is_summary(message) and len(body) < rows.LARGEST_ROW // 4  # fits a mark
         items[key] = Item(key, body, digest(body), raw, hidden)
     return list(items.values())
-
-
-def key_without_id(item: Item) -> str:
-    row = json.loads(item.body)
-    row["data"]["id"] = None
-    return NO_ID + digest(json.dumps(row)).hex()
 
 
 def loadable(messages: list[Any], check: parts.Check) -> list[Any]:
@@ -155,40 +154,41 @@ def _is_json(given: object) -> bool:
 
 def repaired(state: list[Any]) -> list[Any]:
     """The list with each tool call answered once, right after it is made, as providers demand."""
-    groups: list[tuple[list[Any], list[ToolMessage]]] = []  # a message with results, and closures
+    # Each group is a message with its results, and fallback results for calls that have none.
+    groups: list[tuple[list[Any], list[ToolMessage]]] = []
     # Some providers give every call one id, or number them from 0 in each turn.
     waiting: dict[str, list[tuple[int, ToolMessage | None]]] = {}
-    closure_ids: set[str] = set()
+    taken_ids: set[str] = set()
     for given in state:
         try:
             message = rows.as_message(given, "an item")
         except ValueError:
             message = None
         if isinstance(message, ToolMessage):
-            closure_ids.add(message.id or "")
+            taken_ids.add(message.id or "")
             # A call without an id takes whichever result no other call claims.
             if calls := waiting.get(message.tool_call_id) or waiting.get(""):
-                index, closure = calls.pop(0)
+                index, fallback = calls.pop(0)
                 groups[index][0].append(given)
-                if closure:
-                    groups[index][1].remove(closure)
+                if fallback:
+                    groups[index][1].remove(fallback)
             continue
         groups.append(([given], []))
         made: dict[str, list[tuple[int, ToolMessage | None]]] = defaultdict(list)
         for call_id, name in _calls(message) if isinstance(message, AIMessage) else ():
-            closure = None
+            fallback = None
             if name is not None:
-                id = unique(f"{CLOSURE_PREFIX}{message and message.id}-{call_id}", closure_ids)
-                closure_ids.add(id)
-                closure = ToolMessage(LOST, id=id, tool_call_id=call_id, name=name, status="error")
-                groups[-1][1].append(closure)
-            made[call_id].append((len(groups) - 1, closure))
+                id = unique(f"{UNANSWERED_PREFIX}{message and message.id}-{call_id}", taken_ids)
+                taken_ids.add(id)
+                fallback = ToolMessage(LOST, id=id, tool_call_id=call_id, name=name, status="error")
+                groups[-1][1].append(fallback)
+            made[call_id].append((len(groups) - 1, fallback))
         waiting |= made
-    return [given for kept, closures in groups for given in (*kept, *closures)]
+    return [given for kept, fallbacks in groups for given in (*kept, *fallbacks)]
 
 
 def _calls(message: AIMessage) -> list[tuple[str, str | None]]:
-    """The id and name of each call. One that no tool node would run has no name, nor a closure."""
+    """The id and name of each call. One that no tool node would run gets None for its name."""
 
     def id_of(call: Mapping[str, Any]) -> str:
         return "" if call.get("id") is None else str(call["id"])

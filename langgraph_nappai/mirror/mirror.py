@@ -31,10 +31,10 @@ from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
 from langgraph_nappai.history.session import Transcript
 from langgraph_nappai.mirror import channel
-from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, Overdue
-from langgraph_nappai.mirror.channel import Step
+from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, BacklogEntry
+from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript, call
-from langgraph_nappai.mirror.link import Link
+from langgraph_nappai.mirror.thread_mirror import ThreadMirror
 
 logger = logging.getLogger("langgraph_nappai")
 
@@ -63,10 +63,10 @@ class Mirror(TranscriptHooks):
         self._cancelled_puts: set[Future[Any]] = set()
 
     def needed_from(self, log: ThreadLog) -> str | None:
-        link: Link | None = log.transcript
-        if log.head is None or (link and link.is_in_step(log)):
+        mirror: ThreadMirror | None = log.transcript
+        if log.head is None or (mirror and mirror.is_synced(log)):
             return None
-        return (link and link.position(log)) or ""
+        return (mirror and mirror.position(log)) or ""
 
     def store(self, codec: Codec, log: ThreadLog, put: PutRequest) -> Steps[Record]:
         channel.check(self._key, put)
@@ -85,10 +85,11 @@ class Mirror(TranscriptHooks):
             raise
         if not record.scheduled and self._key not in record.channels and put.run:
             logger.warning("history= found no %r in thread %r", self._key, thread_id)
-        step = Step(record, given, self._key in appended)
         # Under the lock, whoever ends the run or releases the lock writes the whole turn at once.
-        may_wait = bool(record.grant and record.scheduled and put.run and self._memory)
-        yield from self._write_or_postpone(codec, log, step, may_wait)
+        may_defer = bool(record.grant and record.scheduled and put.run)
+        yield from self.catch_up(
+            codec, log, StoredPut(record, given, self._key in appended, may_defer)
+        )
         return record
 
     def store_writes(
@@ -97,38 +98,35 @@ class Mirror(TranscriptHooks):
         is_latest = log.head is None or request.id >= log.head.id
         if is_latest and any(name == self._key for name, _ in request.writes):
             # The run may be cancelled before a checkpoint takes these messages in.
-            overdue = self._backlog.add(log.thread_id, codec.serde)
-            overdue.writes_after = max(overdue.writes_after, request.id)
+            behind = self._backlog.add(log.thread_id, codec.serde)
+            behind.writes_after = max(behind.writes_after, request.id)
         yield from storing
         if request.hold and how_it_stopped(request.writes, request.task_id):
             yield from self.catch_up(codec, log)
 
-    def catch_up(self, codec: Codec, log: ThreadLog) -> Steps[None]:
-        return self._write_or_postpone(codec, log, None, False)
-
     def before_unlock(self, thread_id: str) -> Steps[None]:
-        overdue = self._backlog.threads.get(thread_id)
-        if overdue and overdue.is_planned:
+        behind = self._backlog.threads.get(thread_id)
+        if behind and behind.is_deferred:
             with suppress(StorageError):  # it stays in the backlog
                 log = yield from self._threads.open(thread_id)
-                yield from self.catch_up(log.codec(overdue.serde), log)
+                yield from self.catch_up(log.codec(behind.serde), log)
 
     def refresh(
         self, codec: Codec, log: ThreadLog, entry: Entry | None
     ) -> Steps[tuple[ThreadLog, Entry | None]]:
         record = entry and entry.record
 
-        def both_ways() -> Steps[None]:
-            link = yield from self._write(codec, log, None, False)
+        def push_and_pull() -> Steps[None]:
+            mirror = yield from self._write(codec, log)
             if not log.gone and log.head is record:
-                yield from link.take_in(codec, self._threads, log, entry)
+                yield from mirror.pull(codec, self._threads, log, entry)
 
-        if entry is None:  # nothing to fall back on, and the thread must not start empty
-            yield from self._exclusively(log.thread_id, both_ways())
+        if entry is None:  # a failure must be raised, or the thread would start empty
+            yield from self._exclusively(log.thread_id, push_and_pull())
         else:
-            done = yield from self._leniently(codec, log, both_ways())
+            done = yield from self._best_effort(codec, log, push_and_pull())
             if not done and self.needed_from(log) is not None:
-                yield from self._postpone(codec, log)
+                yield from self._retry_later(codec, log)
         if log.head is record:
             return log, entry
         return (yield from self._threads.read(log.thread_id))
@@ -138,7 +136,7 @@ class Mirror(TranscriptHooks):
             transcript = yield from self._open(thread_id)
             yield from transcript.clear()  # first, or a worker would refill the thread from it
             yield from erase()
-            self._settle(thread_id)
+            self._leave_backlog(thread_id)
             yield from transcript.clear()  # what a run that began in between has added
 
         return self._exclusively(thread_id, both())
@@ -152,88 +150,89 @@ class Mirror(TranscriptHooks):
     def close(self) -> Steps[None]:
         return self.flush() if self._backlog.close() else DONE
 
-    def _flush(self, due: dict[str, Overdue]) -> Steps[None]:
-        def attempt(thread_id: str, overdue: Overdue) -> Steps[None]:
-            log, entry = yield from self._threads.read(thread_id, use=False)
-            codec = log.codec(overdue.serde)
-
-            def everything() -> Steps[None]:
-                link = yield from self._write(codec, log, None, False)
-                if entry and entry.id == overdue.writes_after:
-                    yield from link.write_out_tasks(codec, log, entry)
-                if link.is_in_step(log):
-                    self._settle(thread_id)
-
-            try:
-                yield from self._exclusively(thread_id, everything())
-            except StorageError:
-                yield from self._postpone(codec, log)
-                raise
-
-        def one(thread_id: str) -> Steps[StorageError | None]:
-            try:
-                yield from retrying(partial(attempt, thread_id, due[thread_id]))
-            except StorageError as error:
-                due[thread_id].failures += 1
-                return error
-            return None
-
+    def _flush(self, due: dict[str, BacklogEntry]) -> Steps[None]:
         # Sessions that keep failing come last, so that no other waits for their timeouts.
         names = sorted(due, key=lambda name: due[name].failures)
-        results = yield from together(map(one, names), _FLUSHED_AT_ONCE)
+        attempts = (self._try_to_flush(name, due[name]) for name in names)
+        results = yield from together(attempts, _FLUSHED_AT_ONCE)
         if failures := [error for error in results if error]:
             raise StorageError(
                 f"the transcripts of {len(failures)} threads are not yet stored: {failures[0]}"
             ) from failures[0]
 
-    def _write_or_postpone(
-        self, codec: Codec, log: ThreadLog, step: Step | None, may_wait: bool
-    ) -> Steps[None]:
+    def _try_to_flush(self, thread_id: str, behind: BacklogEntry) -> Steps[StorageError | None]:
+        def write(codec: Codec, log: ThreadLog, entry: Entry | None) -> Steps[None]:
+            mirror = yield from self._write(codec, log)
+            if entry and entry.id == behind.writes_after:
+                yield from mirror.push_task_writes(codec, log, entry)
+            if mirror.is_synced(log):
+                self._leave_backlog(thread_id)
+
+        def attempt() -> Steps[None]:
+            log, entry = yield from self._threads.read(thread_id, use=False)
+            codec = log.codec(behind.serde)
+            try:
+                yield from self._exclusively(thread_id, write(codec, log, entry))
+            except StorageError:
+                yield from self._retry_later(codec, log)
+                raise
+
         try:
-            done = yield from self._leniently(codec, log, self._write(codec, log, step, may_wait))
+            yield from retrying(attempt)
+        except StorageError as error:
+            behind.failures += 1
+            return error
+        return None
+
+    def catch_up(self, codec: Codec, log: ThreadLog, put: StoredPut | None = None) -> Steps[None]:
+        try:
+            done = yield from self._best_effort(codec, log, self._write(codec, log, put))
         except BaseException:
             self._backlog.add(log.thread_id, codec.serde)
             raise
         if not done:
-            yield from self._postpone(codec, log)
+            yield from self._retry_later(codec, log)
 
     def _write(
-        self, codec: Codec, log: ThreadLog, step: Step | None, may_wait: bool
-    ) -> Steps[Link]:
-        """Bring the transcript in step, or if that `may_wait`, only prepare its rows."""
-        link, thread_id = log.transcript or (yield from self._link(log)), log.thread_id
-        overdue = self._backlog.threads.get(thread_id)
-        if step and may_wait and not _has_stopped(log, step.record):
-            planned = yield from link.plan(codec, log, step)
-            if planned and self._memory:
-                self._backlog.add(thread_id, codec.serde).is_planned = True
-                self._memory._unwritten[thread_id] = partial(self.before_unlock, thread_id)
-                return link
-        has_expired = overdue and log.head is None and overdue.messages
-        if overdue and has_expired and log.header.deleted_up_to in (None, overdue.deleted_up_to):
-            yield from link.write_missing(overdue.messages)
-        was_behind = overdue or not (step or link.is_in_step(log))
-        yield from link.write_out(codec, log, step)
+        self, codec: Codec, log: ThreadLog, put: StoredPut | None = None
+    ) -> Steps[ThreadMirror]:
+        """Sync the transcript or, if the write may be deferred, only plan its rows."""
+        if log.transcript is None:
+            log.transcript = yield from self._new_thread_mirror(log)
+        mirror: ThreadMirror = log.transcript
+        thread_id = log.thread_id
+        behind = self._backlog.threads.get(thread_id)
+        if put and put.may_defer and self._memory and not _has_stopped(log, put.record):
+            planned = yield from mirror.plan(codec, log, put)
+            if planned:
+                self._backlog.add(thread_id, codec.serde).is_deferred = True
+                self._memory._deferred[thread_id] = partial(self.before_unlock, thread_id)
+                return mirror
+        # If the checkpoints expired in an outage, the backlog has the only copy of the messages.
+        has_expired = behind and log.head is None and behind.messages
+        if behind and has_expired and log.header.deleted_up_to in (None, behind.deleted_up_to):
+            yield from mirror.push_missing(behind.messages)
+        was_behind = behind or not (put or mirror.is_synced(log))
+        yield from mirror.push(codec, log, put)
         if was_behind:
             yield from self._threads.pin(log, False)
-        overdue, head_id = self._backlog.threads.get(thread_id), log.head.id if log.head else ""
-        self._settle(thread_id)
-        if overdue and overdue.writes_after and overdue.writes_after >= head_id:
-            self._backlog.add(thread_id, codec.serde).writes_after = overdue.writes_after
-        return link
+        behind, head_id = self._backlog.threads.get(thread_id), log.head.id if log.head else ""
+        self._leave_backlog(thread_id)
+        if behind and behind.writes_after and behind.writes_after >= head_id:
+            self._backlog.add(thread_id, codec.serde).writes_after = behind.writes_after
+        return mirror
 
-    def _link(self, log: ThreadLog) -> Steps[Link]:
+    def _new_thread_mirror(self, log: ThreadLog) -> Steps[ThreadMirror]:
         transcript = yield from self._open(log.thread_id)
         memory = yield from transcript.identity()
-        link = Link(transcript, memory, self._key)
+        mirror = ThreadMirror(transcript, memory, self._key)
         name, _, position = (log.header.mirrored or "").partition(" ")
         # Format 1 knew a memory by its table's name, which another keyspace's may have too.
         if name == (self._memory._backend.name if self._memory else "other:") != memory:
             _, _, last_write = yield from transcript.load()
             if last_write:  # it has the session, or has cleared it, so it is the memory meant
-                yield from link.note(log, position)
-        log.transcript = link
-        return link
+                yield from mirror.save_position(log, position)
+        return mirror
 
     def _open(self, thread_id: str) -> Steps[Transcript]:
         if self._memory:
@@ -245,7 +244,7 @@ class Mirror(TranscriptHooks):
 
     def _exclusively(self, thread_id: str, steps: Steps[Any]) -> Steps[Any]:
         deadlocks = yield from self._busy.would_deadlock(thread_id)
-        if deadlocks:  # so go ahead, as another process would
+        if deadlocks:  # go ahead without the lock, as another process would
             return (yield from steps)
         try:
             yield from self._busy.enter(thread_id, _BUSY_TIMEOUT)
@@ -256,40 +255,40 @@ class Mirror(TranscriptHooks):
         finally:
             self._busy.leave(thread_id)
 
-    def _leniently(self, codec: Codec, log: ThreadLog, steps: Steps[Any]) -> Steps[bool]:
+    def _best_effort(self, codec: Codec, log: ThreadLog, steps: Steps[Any]) -> Steps[bool]:
         """Run `steps` unless the memory fails or is known to hang, and say whether they ran."""
-        began, overdue = time.monotonic(), self._backlog.threads.get(log.thread_id)
+        began, behind = time.monotonic(), self._backlog.threads.get(log.thread_id)
         deadlocks = yield from self._busy.would_deadlock(log.thread_id)
-        if deadlocks or (overdue and began < overdue.skip_until):
+        if deadlocks or (behind and began < behind.skip_until):
             return False
         try:
             yield from self._exclusively(log.thread_id, steps)
         except OutdatedError:
             raise
         except StorageError as error:
-            # A failure that took a timeout to show must not be paid for at every step.
+            # A failure that took a timeout to show must not be paid for at every put.
             if (took := time.monotonic() - began) > 1:
-                overdue = self._backlog.add(log.thread_id, codec.serde)
-                overdue.skip_until = time.monotonic() + min(3 * took, LONGEST_PAUSE)
+                behind = self._backlog.add(log.thread_id, codec.serde)
+                behind.skip_until = time.monotonic() + min(3 * took, LONGEST_PAUSE)
             logger.warning("thread %r goes on without its transcript: %s", log.thread_id, error)
             return False
         return True
 
-    def _postpone(self, codec: Codec, log: ThreadLog) -> Steps[None]:
+    def _retry_later(self, codec: Codec, log: ThreadLog) -> Steps[None]:
         """Leave a thread in the backlog, and keep what its transcript is to be made from."""
-        overdue = self._backlog.add(log.thread_id, codec.serde)
+        behind = self._backlog.add(log.thread_id, codec.serde)
         self._threads.pinned.add(log.thread_id)
         with suppress(NappaiError):  # each retry tries this again
             if log.head:
-                overdue.messages = yield from channel.stored(codec, log, log.head, self._key)
-                overdue.deleted_up_to = log.header.deleted_up_to
+                behind.messages = yield from channel.stored(codec, log, log.head, self._key)
+                behind.deleted_up_to = log.header.deleted_up_to
                 yield from self._threads.pin(log, True)
 
-    def _settle(self, thread_id: str) -> None:
+    def _leave_backlog(self, thread_id: str) -> None:
         self._backlog.threads.pop(thread_id, None)
         self._threads.pinned.discard(thread_id)
         if self._memory:
-            self._memory._unwritten.pop(thread_id, None)
+            self._memory._deferred.pop(thread_id, None)
 
 
 def _has_stopped(log: ThreadLog, record: Record) -> bool:

@@ -1,8 +1,8 @@
-"""What this process knows of one transcript, and the writes that bring it in step with a state.
+"""What this process has_row of one transcript, and the writes that sync it with a graph's state.
 
-A transcript only grows, and an edit rewrites a row in its place. Which rows are in the graph's
-state, and in what order, follows from the rows alone until something other than appending
-happens. Then the rows concerned get a *mark*, in a table of its own.
+A transcript only grows, and an edit rewrites a row in its place. While a graph only appends, its
+state is the rows in order. When it removes or moves a message, that row gets a *mark*: a row of
+the same id in a second table, with the message's place in the state, or None if it has left.
 """
 
 from __future__ import annotations
@@ -21,14 +21,7 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.backend import Change, Row
 from langgraph_nappai.history.session import Transcript
-from langgraph_nappai.mirror.items import (
-    CLOSURE_PREFIX,
-    NO_ID,
-    Item,
-    digest,
-    key_without_id,
-    unique,
-)
+from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, unique
 
 FORMAT = 1
 _BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
@@ -36,7 +29,7 @@ _BYTES_PER_MESSAGE = 500
 
 
 @dataclass(slots=True)
-class Tracked:
+class TrackedRow:
     """A message that the transcript has."""
 
     row_id: UUID
@@ -44,7 +37,7 @@ class Tracked:
     digest: bytes
     place: int | None  # orders the state; None when the message is not in it
     # A summary lives in its mark alone. It counts only while the row that it follows exists,
-    # because langchain-community's `clear()` removes rows and knows nothing of marks.
+    # because langchain-community's `clear()` removes rows and has_row nothing of marks.
     follows: str | None = None
     marked: bool = False
 
@@ -52,25 +45,24 @@ class Tracked:
 class SyncState:
     def __init__(self, transcript: Transcript, position: str | None) -> None:
         self.transcript = transcript
-        self.position = position  # as the thread's header noted it when this was last in step
-        self.cursor = position  # the checkpoint whose messages `digests` lists
-        self.digests: dict[str, bytes] = {}  # by key, in the order of the graph's state
-        self.length: int | None = 0  # of that state, or None if appending to it is not enough
-        self.is_taken_in = False  # the graph's state has all that the transcript had when loaded
-        self.postponed_at: object = None  # how the thread stood when taking that in had to wait
-        self._tracked: dict[str, Tracked] = {}
+        self.position = position  # the checkpoint id that the thread's header calls synced
+        self.cursor = position  # the checkpoint that writes are planned up to, which may be later
+        self.digests: dict[str, bytes] = {}  # of that checkpoint's messages, by key and in order
+        self.length: int | None = 0  # their number, or None if the next put must compare them all
+        self.is_pulled = False  # the graph's state has all that the transcript had when loaded
+        self.pull_postponed_at: object = None  # the checkpoint at which a pull last had to wait
+        self._tracked: dict[str, TrackedRow] = {}
         self._newest: Row | None = None
         self._newest_mark: Row | None = None
-        self._unchecked: dict[UUID, int] = {}
-        self._clock = 0
+        self._expected: dict[UUID, int] = {}  # the write times that `has_changed` should find
+        self._clock = 0  # the write time of the latest planned change
         self._unsent: Change | None = None
 
     @property
     def weight(self) -> int:
         """About how many bytes this takes."""
-        return _BYTES_PER_MESSAGE * len(self._tracked) + (
-            len(self._newest.body or "") if self._newest else 0
-        )
+        newest = self._newest and self._newest.body
+        return _BYTES_PER_MESSAGE * len(self._tracked) + len(newest or "")
 
     def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
         """Read the transcript, and return the state that it implies.
@@ -81,8 +73,8 @@ class SyncState:
         found, marked, latest = yield from self.transcript.load()
         self._clock = max(began, latest)
         self._newest = found[0] if found else None
-        self._unchecked = {row.id: row.written for row in found[:1]}
-        self._newest_mark = next((m for m in marked if m.id in self._unchecked), None)
+        self._expected = {row.id: row.written for row in found[:1]}
+        self._newest_mark = next((m for m in marked if m.id in self._expected), None)
         marks = {mark.id: _read_mark(mark) for mark in marked}
         row_ids = {str(row.id) for row in found} if marks else ()
         hidden = [
@@ -90,18 +82,16 @@ class SyncState:
             for mark in marked
             if marks[mark.id].get("witness") in row_ids
         ]
-        self._tracked, placed, tails = {}, [], set()
+        self._tracked, placed, key_hashes = {}, [], set()
         for row, message in self.transcript.decode([*reversed(found), *hidden]):
             if row.id.clock_seq == _BY_GRAPH:
-                if row.id.node in tails and message.id in self._tracked:
+                if row.id.node in key_hashes and message.id in self._tracked:
                     continue  # two workers mirrored one checkpoint at once
-                tails.add(row.id.node)
+                key_hashes.add(row.id.node)
             message.id = message.id or f"row-{row.id}"
             mark = marks.get(row.id, {})
-            place = mark.get("place", row.id.time)
-            tracked = Tracked(
-                row.id, row.written, digest(row.body), place, mark.get("witness"), bool(mark)
-            )
+            place, follows = mark.get("place", row.id.time), mark.get("witness")
+            tracked = TrackedRow(row.id, row.written, digest(row.body), place, follows, bool(mark))
             key = unique(message.id, self._tracked)
             self._tracked[key] = tracked
             if place is not None:
@@ -112,29 +102,35 @@ class SyncState:
         return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
     def adopt(self, items: list[Item]) -> None:
-        """Take these as the messages that the transcript was last brought in step with."""
-        self.digests = {item.key: item.digest for item in items if not self._is_owed(item.key)}
+        """Take these as the messages that the transcript was last synced with."""
+        self.digests = {
+            item.key: item.digest for item in items if not self._is_unwritten_fallback(item.key)
+        }
         self.length = len(items) if len(self.digests) == len(items) else None
 
     def has_changed(self) -> Steps[bool]:
-        """One small read. Whoever edits or marks an older row also rewrites the newest."""
-        began, expected = now(), self._unchecked
+        """Whether another writer has been here. Each change rewrites the newest row or adds one."""
+        began, expected = now(), self._expected
         since = min(expected, key=lambda id: id.time, default=None)
-        if (yield from self.transcript.stamps(len(expected) + 1, since)) != expected:
+        found = yield from self.transcript.stamps(len(expected) + 1, since)
+        if found != expected:
             return True
-        # Writes may take the time of day only from a read, so that a later clear outranks them.
+        # Write times advance only at a read, so that a clear made after it hides these writes.
         self._clock = max(self._clock, began)
-        self._unchecked = {self._newest.id: self._newest.written} if self._newest else {}
+        self._expected = {self._newest.id: self._newest.written} if self._newest else {}
         return False
 
-    def has_turn_from_elsewhere(self) -> bool:
+    def has_turn_of_another_worker(self) -> bool:
         return any(
             tracked.place and tracked.row_id.clock_seq == _BY_GRAPH and key not in self.digests
             for key, tracked in self._tracked.items()
         )
 
-    def knows(self, key: str) -> bool:
+    def has_row(self, key: str) -> bool:
         return key in self._tracked
+
+    def has_seen(self, key: str) -> bool:
+        return key in self._tracked or key in self.digests
 
     def append(self, items: list[Item], stamp: int) -> None:
         """Plan the writes for new messages at the end of the state."""
@@ -159,17 +155,17 @@ class SyncState:
         """A message that was stored without an id keeps its row when a reducer gives it one."""
         leaving = [key for key in self.digests if key.startswith(NO_ID) and key not in state]
         for item in reversed(items) if leaving else ():
-            if item.key not in self._tracked and item.key not in self.digests:
-                name = key_without_id(item)
+            if not self.has_seen(item.key):
+                name = item.key_without_id()
                 old = next((k for k in reversed(leaving) if k.partition("~")[0] == name), None)
                 if old in self._tracked:
                     leaving.remove(old)
                     self._tracked[item.key] = self._tracked.pop(old)
                     self.digests[item.key] = self.digests.pop(old)
 
-    def _is_owed(self, key: str) -> bool:
-        """A tool call is closed on reading, but that is written only when the graph goes on."""
-        return key.startswith(CLOSURE_PREFIX) and key not in self._tracked
+    def _is_unwritten_fallback(self, key: str) -> bool:
+        """The fallback result of an unanswered tool call gets a row only when the graph goes on."""
+        return key.startswith(UNANSWERED_PREFIX) and key not in self._tracked
 
     def _plan(self, items: list[Item], removed: list[str], stamp: int) -> None:
         self._clock += 1
@@ -182,7 +178,7 @@ class SyncState:
             if is_new and item.hidden and newest:
                 tracked.follows = str(newest.id)
             if (is_new or rewritten) and not tracked.follows:
-                # An edit outranks the row that it replaces, but not a clear since then.
+                # One microsecond more wins over the old row, but not over a later clear.
                 tracked.written += not is_new
                 (added if is_new else edited).append(
                     Row(tracked.row_id, item.body, tracked.written)
@@ -199,17 +195,19 @@ class SyncState:
                 marks.append(self._mark(gone, None))
 
         new_ids = {row.id for row in added}
+        # `has_changed` reads only from the newest row on, so a change behind it must show there.
         if newest and (
             edited
             or any(mark.id not in new_ids for mark in marks)
             or any(id.time <= newest.id.time for id in new_ids)
         ):
-            edited += self._touch(newest, edited)
+            if all(row.id != newest.id for row in edited):
+                edited.append(self._touch(newest))
             mark = self._newest_mark
             if mark and mark.id == newest.id and all(mark.id != other.id for other in marks):
                 marks.append(mark._replace(written=mark.written + 1))
-        since = min((id.time for id in self._unchecked), default=0)
-        self._unchecked |= {r.id: r.written for r in (*added, *edited) if r.id.time >= since}
+        since = min((id.time for id in self._expected), default=0)
+        self._expected |= {r.id: r.written for r in (*added, *edited) if r.id.time >= since}
         candidates = filter(None, (newest, *added, *edited))
         self._newest = max(candidates, key=lambda row: (row.id.time, row.written), default=None)
         for mark in marks:
@@ -221,13 +219,11 @@ class SyncState:
             new = zip(before, (added, edited, marks), strict=True)
             self._unsent = Change(*([*earlier, *later] for earlier, later in new))
 
-    def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, Tracked, bool, bool]]:
-        """Give each item a place above the one before, moving as few as may be."""
+    def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, TrackedRow, bool, bool]]:
+        """Give the items rising places. With each goes its row, whether new, and whether moved."""
         # Ids follow from the checkpoint, so two workers that mirror it write the same rows.
         first = max(ticks_at(stamp), self._newest.id.time + rows.GAP if self._newest else 0)
-        fresh = sum(
-            item.key not in self._tracked and item.key not in self.digests for item in items
-        )
+        fresh = sum(not self.has_seen(item.key) for item in items)
         limit = 2**60
         placed = []
         for item in reversed(items):
@@ -238,7 +234,9 @@ class SyncState:
                 fresh -= 1
                 limit = min(first + fresh * rows.GAP, limit - 1)
                 row_id = rows.row_id(limit, _BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6]))
-                tracked = self._tracked[item.key] = Tracked(row_id, self._clock, item.digest, limit)
+                tracked = self._tracked[item.key] = TrackedRow(
+                    row_id, self._clock, item.digest, limit
+                )
                 placed.append((item, tracked, True, False))
             else:
                 limit = min(tracked.place or tracked.row_id.time, limit - 1)
@@ -246,17 +244,15 @@ class SyncState:
                 tracked.place = limit
         return placed[::-1]
 
-    def _touch(self, newest: Row, edited: list[Row]) -> list[Row]:
-        """Rewrite the newest row, which is how other workers learn of a change behind it."""
-        if any(row.id == newest.id for row in edited):
-            return []
+    def _touch(self, row: Row) -> Row:
+        """The same row with a later write time."""
         for tracked in reversed(self._tracked.values()):
-            if tracked.row_id == newest.id:
-                tracked.written = newest.written + 1
+            if tracked.row_id == row.id:
+                tracked.written = row.written + 1
                 break
-        return [newest._replace(written=newest.written + 1)]
+        return row._replace(written=row.written + 1)
 
-    def _mark(self, tracked: Tracked, item: Item | None) -> Row:
+    def _mark(self, tracked: TrackedRow, item: Item | None) -> Row:
         tracked.marked = True
         mark: dict[str, Any] = {"format": FORMAT, "place": tracked.place}
         if item and item.raw is not None:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.config import get_config
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NamedStateError, StorageError
@@ -77,7 +77,10 @@ def new_key() -> str:
 
 def running_config() -> Mapping[str, Any]:
     """The `configurable` of the graph run that the caller is part of, if any."""
-    return (var_child_runnable_config.get() or {}).get("configurable") or {}
+    try:
+        return get_config().get("configurable") or {}
+    except RuntimeError:
+        return {}
 
 
 def owner(thread_id: inputs.Id | None, shared: bool) -> str | None:

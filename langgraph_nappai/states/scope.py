@@ -1,7 +1,7 @@
 """The named states of one thread, or of none.
 
-A state is one row, whose note counts its saves, and further rows for what does not fit in that.
-A thread's states lie among its rows, and each shared state has an owner of its own.
+A state is one row, with the number of its saves in the `note` column, and chunks for what does
+not fit in that row. A thread's states are among its rows; a shared state is an owner by itself.
 """
 
 from __future__ import annotations
@@ -63,13 +63,12 @@ class Scope:
         type_, data = encoding.to_bytes(self._serde, state, metadata)
         nonce, life = os.urandom(6).hex(), row_life(self._ttl)
         starts = range(BATCH_BYTES, len(data), BATCH_BYTES)
+        owner, section = self._owner(key), STATE_CHUNKS + key
         chunks = (
-            Put(
-                at, STATE_CHUNKS + key, f"{nonce}{n:04x}", "", None, data[s : s + BATCH_BYTES], life
-            )
-            for n, s in enumerate(starts)
+            Put(at, section, f"{nonce}{n:04x}", "", None, data[start : start + BATCH_BYTES], life)
+            for n, start in enumerate(starts)
         )
-        yield from together((self._backend.write(self._owner(key), [one]) for one in chunks), 4)
+        yield from together((self._backend.write(owner, [chunk]) for chunk in chunks), 4)
         head = ormsgpack.packb((FORMAT, type_, data[:BATCH_BYTES], nonce, len(starts)))
         yield from self._replace(key, at, str(saves + 1), head, self._ttl)
         return metadata

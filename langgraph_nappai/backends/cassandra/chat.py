@@ -8,14 +8,8 @@ from uuid import UUID
 
 from cassandra.query import UNSET_VALUE
 
+from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
-from langgraph_nappai.backends.cassandra.connection.database import (
-    ALL,
-    Connection,
-    Database,
-    in_batches,
-    ttl_seconds,
-)
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, Table, clean_name
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError
@@ -51,7 +45,7 @@ _STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
 class CassandraChatBackend(ChatBackend):
-    def __init__(self, database: Database, table: str, ttl: int) -> None:
+    def __init__(self, database: db.Database, table: str, ttl: int) -> None:
         self._database = database
         self.name = table
         self._ttl = ttl
@@ -73,25 +67,23 @@ class CassandraChatBackend(ChatBackend):
         return self._database.role, f"{self._database.keyspace}.{self.name}"
 
     def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
-        found = yield from self._database.query(
-            ROWS, session, before or _END, min(limit or ALL, ALL), page_size=1000
-        )
-        return [Row(id, body, written or 0) for id, body, written in found]
+        return self._read(ROWS, session, before or _END, min(limit or db.ALL, db.ALL))
 
     def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
-        found = yield from self._database.query(STAMPS, session, since or _BEGINNING, limit or ALL)
+        found = yield from self._database.query(
+            STAMPS, session, since or _BEGINNING, limit or db.ALL
+        )
         return {id: written or 0 for id, written in found}
 
     def oldest(self, session: str) -> Steps[list[Row]]:
-        found = yield from self._database.query(OLDEST, session, _BEGINNING)
-        return [Row(id, body, written or 0) for id, body, written in found]
+        return self._read(OLDEST, session, _BEGINNING)
 
     def marks(self, session: str) -> Steps[list[Row]]:
-        return list(map(Row._make, (yield from self._database.query(MARKS, session, _BEGINNING))))
+        return self._read(MARKS, session, _BEGINNING)
 
     def mark(self, session: str, id: UUID) -> Steps[Row | None]:
-        found = yield from self._database.query(MARK, session, id)
-        return Row(*found[0]) if found else None
+        found = yield from self._read(MARK, session, id)
+        return found[0] if found else None
 
     def cleared_at(self, session: str) -> Steps[int]:
         mark = yield from self.mark(session, _BEGINNING)
@@ -107,17 +99,13 @@ class CassandraChatBackend(ChatBackend):
         for row in (*change.added, *change.edited):
             # An unset ttl leaves the table's default_time_to_live in force.
             calls.append((PUT_ROW, (session, *row, self._ttl or UNSET_VALUE)))
-        for batch in in_batches(calls):
+        for batch in db.in_batches(calls):
             yield from self._database.write(batch)
 
     def clear(self, session: str, at: int) -> Steps[None]:
-        return self._database.write(
-            [
-                (DELETE_ROWS, (at, session)),
-                (DELETE_MARKS, (at, session)),
-                (PUT_MARK, (session, _BEGINNING, "", at + 1, _CLEAR_REMEMBERED)),
-            ]
-        )
+        deletes = [(DELETE_ROWS, (at, session)), (DELETE_MARKS, (at, session))]
+        cleared_at = (PUT_MARK, (session, _BEGINNING, "", at + 1, _CLEAR_REMEMBERED))
+        return self._database.write([*deletes, cleared_at])
 
     def sessions(self, cursor: Any) -> Steps[tuple[list[str], Any]]:
         found, cursor = yield from self._database.page(SESSIONS, (), 500, cursor)
@@ -125,6 +113,10 @@ class CassandraChatBackend(ChatBackend):
 
     def close(self) -> Steps[None]:
         return self._database.close()
+
+    def _read(self, template: str, *values: Any) -> Steps[list[Row]]:
+        found = yield from self._database.query(template, *values, page_size=1000)
+        return [Row(id, body, written or 0) for id, body, written in found]
 
 
 class CassandraChatMemory(ChatMemory):
@@ -142,7 +134,7 @@ class CassandraChatMemory(ChatMemory):
 
     def __init__(
         self,
-        connection: Connection = None,
+        connection: db.Connection = None,
         keyspace: str | None = None,
         table_name: str = "message_store",
         *,
@@ -158,8 +150,8 @@ class CassandraChatMemory(ChatMemory):
             "messages": Table(name, _COLUMNS, ("DESC",)),
             "marks": Table(marks, _COLUMNS, ("DESC",)),
         }
-        self._database = Database(connection, keyspace, cluster_kwargs, tables, _STATEMENTS)
-        storage = CassandraChatBackend(self._database, name, ttl_seconds(ttl))
+        self._database = db.Database(connection, keyspace, cluster_kwargs, tables, _STATEMENTS)
+        storage = CassandraChatBackend(self._database, name, db.ttl_seconds(ttl))
         super().__init__(storage, skip_unreadable)
 
     def schema_cql(self) -> str:

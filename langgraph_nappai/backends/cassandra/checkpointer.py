@@ -7,12 +7,8 @@ from collections.abc import Iterable
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.backends.cassandra import checkpoints
+from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
-from langgraph_nappai.backends.cassandra.connection.database import (
-    Connection,
-    Database,
-    ttl_seconds,
-)
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
 from langgraph_nappai.checkpointer import Checkpointer
@@ -35,7 +31,7 @@ class CassandraCheckpointer(Checkpointer):
 
     def __init__(
         self,
-        connection: Connection = None,
+        connection: db.Connection = None,
         keyspace: str | None = None,
         table_prefix: str = "nappai",
         *,
@@ -48,8 +44,8 @@ class CassandraCheckpointer(Checkpointer):
         cluster_kwargs: ClusterKwargs = None,
     ) -> None:
         tables = checkpoints.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
-        statements, seconds = checkpoints.STATEMENTS, ttl_seconds(ttl, lifetimes=2)
-        self._database = Database(connection, keyspace, cluster_kwargs, tables, statements)
+        statements, seconds = checkpoints.STATEMENTS, db.ttl_seconds(ttl, lifetimes=2)
+        self._database = db.Database(connection, keyspace, cluster_kwargs, tables, statements)
         super().__init__(
             checkpoints.CassandraBackend(self._database, expiring=bool(seconds)),
             serde=serde,

@@ -35,8 +35,8 @@ class _Table:
         end = len(ids) if before is None else bisect_left(ids, _order(before), key=_order)
         return [rows[ids[index]] for index in islice(reversed(range(end)), limit)]
 
-    def has(self, session: str, id: UUID) -> bool:
-        return session in self.sessions and id in self.sessions[session][1]
+    def get(self, session: str, id: UUID) -> Row | None:
+        return self.sessions[session][1].get(id) if session in self.sessions else None
 
     def put(self, session: str, row: Row) -> None:
         self.expire()
@@ -94,14 +94,14 @@ class RamChatBackend(ChatBackend):
 
     def mark(self, session: str, id: UUID) -> Steps[Row | None]:
         with self._guard:
-            return ready(self._marks.sessions.get(session, ([], {}))[1].get(id))
+            return ready(self._marks.get(session, id))
 
     def cleared_at(self, session: str) -> Steps[int]:
         return ready(0)
 
     def write(self, session: str, change: Change) -> Steps[None]:
         with self._guard:
-            still_there = [row for row in change.edited if self._rows.has(session, row.id)]
+            still_there = [row for row in change.edited if self._rows.get(session, row.id)]
             for row in (*change.added, *still_there):
                 self._rows.put(session, row)
             for mark in change.marks:

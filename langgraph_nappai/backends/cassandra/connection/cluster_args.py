@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import socket
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from cassandra import ConsistencyLevel, policies
@@ -20,10 +21,6 @@ def _token_aware(local_dc: str = "", child_policy: Any = None) -> Any:
     return policies.TokenAwarePolicy(_policy("load_balancing_policy", child))
 
 
-def _with_defaults(policy: Any, **defaults: Any) -> Callable[..., Any]:
-    return lambda **given: policy(**(defaults | given))
-
-
 _POLICIES: dict[str, dict[str, Callable[..., Any]]] = {
     "load_balancing_policy": {
         "TokenAwarePolicy": _token_aware,
@@ -36,17 +33,17 @@ _POLICIES: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "speculative_execution_policy": {
         # A frozen node keeps its socket open, so only a second request gets around it.
-        "ConstantSpeculativeExecutionPolicy": _with_defaults(
+        "ConstantSpeculativeExecutionPolicy": partial(
             policies.ConstantSpeculativeExecutionPolicy, delay=0.25, max_attempts=2
         ),
         "NoSpeculativeExecutionPolicy": policies.NoSpeculativeExecutionPolicy,
     },
     "reconnection_policy": {
         # The driver's own waits up to ten minutes to notice that a node is back.
-        "ExponentialReconnectionPolicy": _with_defaults(
+        "ExponentialReconnectionPolicy": partial(
             policies.ExponentialReconnectionPolicy, base_delay=0.5, max_delay=4, max_attempts=None
         ),
-        "ConstantReconnectionPolicy": _with_defaults(
+        "ConstantReconnectionPolicy": partial(
             policies.ConstantReconnectionPolicy, delay=1, max_attempts=None
         ),
     },
@@ -75,8 +72,6 @@ _DEFAULTS: dict[str, Any] = {
     "idle_heartbeat_interval": 10,
     "idle_heartbeat_timeout": 10,
     "prepare_on_all_hosts": False,  # that waits for every node, even a frozen one
-}
-_PROFILE_DEFAULTS = {
     "load_balancing_policy": "TokenAwarePolicy",
     "speculative_execution_policy": "ConstantSpeculativeExecutionPolicy",
 }
@@ -101,15 +96,12 @@ def normalize(given: ClusterKwargs) -> dict[str, Any]:
 
 def for_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for one `Cluster`. Policies have state, so they are made anew each time."""
-    given = {**_DEFAULTS, **_PROFILE_DEFAULTS, **options}
+    given = {**_DEFAULTS, **options}
     arguments = {k: _translate(k, value) for k, value in given.items() if k not in CONSISTENCIES}
     arguments["sockopts"] = [*_DEFAULTS["sockopts"], *map(tuple, options.get("sockopts", ()))]
     profile = {key: arguments.pop(key) for key in _IN_PROFILE if key in arguments}
-    profiles = arguments.get("execution_profiles", {})
-    arguments["execution_profiles"] = {
-        EXEC_PROFILE_DEFAULT: ExecutionProfile(**profile),
-        **profiles,
-    }
+    default = {EXEC_PROFILE_DEFAULT: ExecutionProfile(**profile)}
+    arguments["execution_profiles"] = {**default, **arguments.get("execution_profiles", {})}
     return arguments
 
 
@@ -123,9 +115,8 @@ def consistencies(options: Mapping[str, Any]) -> tuple[int, int]:
         name = _choose(key, ConsistencyLevel.value_to_name.get(given, given), valid)
         return int(ConsistencyLevel.name_to_value[name])
 
-    return level(CONSISTENCIES[0], "LOCAL_QUORUM", ordinary), level(
-        CONSISTENCIES[1], serial[0], serial
-    )
+    ordinary_key, serial_key = CONSISTENCIES
+    return level(ordinary_key, "LOCAL_QUORUM", ordinary), level(serial_key, serial[0], serial)
 
 
 def _translate(key: str, value: Any) -> Any:

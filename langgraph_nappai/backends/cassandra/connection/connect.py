@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from cassio.config import get_session_and_keyspace
 
 from langgraph_nappai.backends.cassandra.connection import cluster_args
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
+from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import StorageError
 
 _DEFAULT_PORT = 9042
@@ -60,8 +60,7 @@ def disconnect(session: Session) -> None:
     session.cluster.shutdown()
     # The driver's I/O thread would end with the last connection, but for a timer that it never
     # stops. Stopping it is harmless to other sessions: the driver starts it whenever it is needed.
-    reactor = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)
-    if timer := getattr(reactor, "_loop_timer", None):
+    if timer := private.driver_timer():
         session.cluster.connection_class.create_timer(0.001, timer.stop)
 
 

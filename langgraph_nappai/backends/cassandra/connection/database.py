@@ -13,15 +13,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import cassandra
 import cassio.config
-from cassandra import (
-    AuthenticationFailed,
-    ConsistencyLevel,
-    CoordinationFailure,
-    InvalidRequest,
-    OperationTimedOut,
-    Unavailable,
-)
 from cassandra.cluster import Session
 from cassandra.connection import ConnectionBusy
 from cassandra.protocol import ServerError
@@ -59,9 +52,9 @@ def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
     return whole
 
 
-def about_tombstones(complaint: str | BaseException) -> bool:
+def about_tombstones(message: str | BaseException) -> bool:
     """Whether a server's warning or error says that a read met too many tombstones."""
-    return any(words in str(complaint) for words in ("tombstone cells", "TOO_MANY_TOMBSTONES"))
+    return any(words in str(message) for words in ("tombstone cells", "TOO_MANY_TOMBSTONES"))
 
 
 def size_of(call: Call) -> int:
@@ -84,12 +77,14 @@ def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
 
 
 @dataclass
-class _Link:
+class _Connected:
+    """A session on which the tables exist and the statements are prepared."""
+
     shared: driver.SharedSession
     prepared: dict[str, Any]
     time_at_zero: int  # the server's time when this machine's monotonic clock was at 0
-    opened: float
-    awaited: set[Future[driver.Page]] = field(default_factory=set)
+    opened_at: float
+    in_flight: set[Future[driver.Page]] = field(default_factory=set)
 
 
 class Database:
@@ -115,10 +110,10 @@ class Database:
         self._statements = list(statements)
         self._guard = threading.Lock()
         self._pid = os.getpid()
-        self._link: Future[_Link] | None = None
+        self._connecting: Future[_Connected] | None = None
         self._closed = False
-        self._silent_node: Any = None
-        self._caps_ttl = False
+        self._silent_node: Any = None  # the last on which a conditional write timed out
+        self._caps_ttl = False  # the server has refused an expiry after 2038
 
     @property
     def role(self) -> str:
@@ -131,8 +126,8 @@ class Database:
 
     def server_time(self) -> Steps[int]:
         """Microseconds since 1970 on the server's clock. This sends no request."""
-        link = yield from outcome(self._linking())
-        return link.time_at_zero + time.monotonic_ns() // 1000
+        connected = yield from outcome(self._connect())
+        return connected.time_at_zero + time.monotonic_ns() // 1000
 
     def query(
         self,
@@ -167,19 +162,18 @@ class Database:
     def close(self) -> Steps[None]:
         """Calls that are under way in other threads finish or raise `StorageError`."""
         with self._guard:
-            linking, self._link, self._closed = self._link, None, True
+            connecting, self._connecting, self._closed = self._connecting, None, True
 
-        def release(linking: Future[_Link]) -> None:
-            if linking.exception() is None:
-                link = linking.result()
-                if link.shared.session is not self._source:
-                    # The driver never completes the requests of a session that was shut down.
-                    for reply in link.awaited.copy():
-                        driver.fail(reply, StorageError(_CLOSED))
-                    disconnect(link.shared.session)
+        def release(connecting: Future[_Connected]) -> None:
+            connected = None if connecting.exception() else connecting.result()
+            if connected and connected.shared.session is not self._source:
+                # The driver never completes the requests of a session that was shut down.
+                for reply in connected.in_flight.copy():
+                    driver.fail(reply, StorageError(_CLOSED))
+                disconnect(connected.shared.session)
 
-        if linking is not None and self._pid == os.getpid():
-            yield from outcome(in_thread(lambda: release(linking)))
+        if connecting is not None and self._pid == os.getpid():
+            yield from outcome(in_thread(lambda: release(connecting)))
 
     def _execute(
         self,
@@ -188,41 +182,43 @@ class Database:
         cursor: bytes | None,
         all_replicas: bool = False,
     ) -> Steps[driver.Page]:
-        link = yield from outcome(self._linking())
+        connected = yield from outcome(self._connect())
         pause = 0.005
         while True:
             capped = self._caps_ttl
-            statement = self._statement(link, calls, capped)
+            statement = self._statement(connected, calls, capped)
             statement.fetch_size = page_size
             if all_replicas:
-                statement.consistency_level = ConsistencyLevel.ALL
-            route = {} if statement.is_idempotent else self._conditional_route(link)
+                statement.consistency_level = cassandra.ConsistencyLevel.ALL
+            route = {} if statement.is_idempotent else self._conditional_route(connected)
             reply: Future[driver.Page] = promise()
-            link.awaited.add(reply)  # before the check, so that `close` cannot miss it
+            connected.in_flight.add(reply)  # before the check, so that `close` cannot miss it
             try:
                 if self._closed:
                     raise StorageError(_CLOSED)
-                link.shared.send(statement, reply, paging_state=cursor, **route)
+                connected.shared.send(statement, reply, paging_state=cursor, **route)
                 return (yield from outcome(reply))
             except StorageError:
                 raise
             except Exception as error:
-                if route and isinstance(error, OperationTimedOut):
+                if route and isinstance(error, cassandra.OperationTimedOut):
                     self._silent_node = error.last_host
                 if _expires_too_late(error) and not capped:
                     logger.warning("this server stores no expiry after January 2038: rows end then")
                     self._caps_ttl = True
-                elif not any(_may_pass(cause, link, pause) for cause in driver.causes(error)):
+                elif not any(
+                    _is_transient(cause, connected, pause) for cause in driver.causes(error)
+                ):
                     raise self._explained("a Cassandra request failed", error) from error
             finally:
-                link.awaited.discard(reply)
+                connected.in_flight.discard(reply)
             yield from sleep(pause)
             pause *= 2
 
-    def _statement(self, link: _Link, calls: Sequence[Call], capped: bool) -> Any:
+    def _statement(self, connected: _Connected, calls: Sequence[Call], capped: bool) -> Any:
         bound = []
         for template, values in calls:
-            prepared = link.prepared[template]
+            prepared = connected.prepared[template]
             bound.append(prepared.bind(_with_ttl_capped(prepared, values) if capped else values))
         if len(bound) == 1:
             return self._configure(bound[0], calls[0][0])
@@ -231,29 +227,32 @@ class Database:
             batch.add(one)
         return batch
 
-    def _conditional_route(self, link: _Link) -> dict[str, Any]:
-        """No speculative request takes a conditional write around a frozen node; its retry must."""
+    def _conditional_route(self, connected: _Connected) -> dict[str, Any]:
+        """A conditional write is never sent twice at once, so its retry avoids a frozen node."""
         silent = self._silent_node
         others = silent and [
             host
-            for host in link.shared.nodes_up()
+            for host in connected.shared.nodes_up()
             if host != silent and host.datacenter == silent.datacenter
         ]
         return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
 
-    def _linking(self) -> Future[_Link]:
+    def _connect(self) -> Future[_Connected]:
+        """Connect on first use, and again after a fork or a failure to connect."""
         if self._pid != os.getpid():
             if not isinstance(self._source, CassandraCredential):
                 raise StorageError("a Session does not survive a fork; pass a CassandraCredential")
-            self._guard, self._link, self._pid = threading.Lock(), None, os.getpid()
+            self._guard, self._connecting, self._pid = threading.Lock(), None, os.getpid()
         with self._guard:
             if self._closed:
                 raise StorageError(_CLOSED)
-            if self._link is None or (self._link.done() and self._link.exception()):
-                self._link = in_thread(self._open)
-            return self._link
+            if self._connecting is None or (
+                self._connecting.done() and self._connecting.exception()
+            ):
+                self._connecting = in_thread(self._open)
+            return self._connecting
 
-    def _open(self) -> _Link:
+    def _open(self) -> _Connected:
         session, keyspace = self._source, self.keyspace
         try:
             if isinstance(session, CassandraCredential):
@@ -271,7 +270,7 @@ class Database:
                 disconnect(session)
             raise self._explained("cannot set up the tables", error) from None
 
-    def _set_up(self, shared: driver.SharedSession, keyspace: str) -> _Link:
+    def _set_up(self, shared: driver.SharedSession, keyspace: str) -> _Connected:
         def query(cql: str, *values: str) -> Rows:
             reply = promise()
             statement = self._configure(SimpleStatement(cql, fetch_size=None))
@@ -288,7 +287,7 @@ class Database:
         prepared = {cql: shared.prepare(cql.format(**names)) for cql in self._statements}
         [(moment,)] = query("SELECT now() FROM system.local")
         time_at_zero = (moment.time - ticks_at(0)) // 10 - time.monotonic_ns() // 1000
-        return _Link(shared, prepared, time_at_zero, time.monotonic())
+        return _Connected(shared, prepared, time_at_zero, time.monotonic())
 
     def _configure(self, statement: Any, cql: str = "") -> Any:
         statement.consistency_level = self._consistency
@@ -300,9 +299,9 @@ class Database:
         if isinstance(error, StorageError):
             return error
         causes = driver.causes(error)
-        if any(isinstance(cause, AuthenticationFailed) for cause in causes):
+        if any(isinstance(cause, cassandra.AuthenticationFailed) for cause in causes):
             detail = f"authentication failed for role {self.role!r}; check the password or token"
-        elif any(isinstance(cause, Unavailable) for cause in causes):
+        elif any(isinstance(cause, cassandra.Unavailable) for cause in causes):
             detail = "too few replicas are up for the consistency level"
         else:
             detail = "; ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
@@ -331,7 +330,9 @@ def _resolve(connection: Connection, options: Mapping[str, Any]) -> tuple[Any, s
 
 
 def _expires_too_late(error: Exception) -> bool:
-    return isinstance(error, InvalidRequest) and "maximum supported expiration date" in str(error)
+    return isinstance(
+        error, cassandra.InvalidRequest
+    ) and "maximum supported expiration date" in str(error)
 
 
 def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
@@ -344,13 +345,14 @@ def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _may_pass(error: BaseException, link: _Link, pause: float) -> bool:
+def _is_transient(error: BaseException, connected: _Connected, pause: float) -> bool:
+    """Whether a request that failed so should be sent again after `pause` seconds."""
     if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
         return pause <= 4
     if about_tombstones(error):
         return False
     # Another worker may have just made a table, which some nodes do not know yet.
-    return time.monotonic() < link.opened + _SCHEMA_SPREADS and (
-        isinstance(error, (CoordinationFailure, ServerError))
+    return time.monotonic() < connected.opened_at + _SCHEMA_SPREADS and (
+        isinstance(error, (cassandra.CoordinationFailure, ServerError))
         or any(words in str(error) for words in ("does not exist", "unconfigured table"))
     )

@@ -12,8 +12,6 @@ from cassandra import InvalidRequest, OperationTimedOut
 from cassandra.cluster import NoHostAvailable, Session
 from cassandra.query import tuple_factory
 
-from langgraph_nappai.core import private
-
 Rows: TypeAlias = list[tuple[Any, ...]]
 Page: TypeAlias = tuple[Rows, bytes | None, list[str]]  # rows, a cursor if more follow, warnings
 
@@ -85,10 +83,9 @@ def _watch(request: Any) -> None:
 
     def on_rows(rows: Rows | None) -> None:
         request.clear_callbacks()  # they refer to the request, which would keep its rows alive
-        cursor = request.result().paging_state if request.has_more_pages else None
-        warnings = private.warnings_of(request)
+        cursor = request.result().paging_state  # waits until the warnings may be read, too
         with contextlib.suppress(InvalidStateError):
-            reply.set_result((rows or [], cursor, warnings))
+            reply.set_result((rows or [], cursor, request.warnings or []))
 
     request.row_factory = tuple_factory
     request.add_errback(lambda error: fail(reply, error))

@@ -1,6 +1,6 @@
-"""One thread and its transcript: writing the thread's messages out, and taking changes in.
+"""Syncing one thread with its transcript: `push` writes its messages, `pull` reads others'.
 
-The thread's header notes the checkpoint that the transcript is in step with, its *position*. Row
+The thread's header holds the *position*: the checkpoint that the transcript is synced with. Row
 ids follow from the checkpoints, so any worker can go on from there, and a repeat does no harm.
 """
 
@@ -21,7 +21,7 @@ from langgraph_nappai.format.layout import MIRRORED
 from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history.session import Transcript
 from langgraph_nappai.mirror import channel
-from langgraph_nappai.mirror.channel import Step
+from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
 from langgraph_nappai.mirror.sync_state import SyncState
@@ -29,8 +29,8 @@ from langgraph_nappai.mirror.sync_state import SyncState
 _WITH_WRITES = " +"  # ends a position that includes the messages of the checkpoint's tasks
 
 
-class Link:
-    """It lives on the thread's log, which each method is handed. One call runs at a time."""
+class ThreadMirror:
+    """It is cached with the thread's log. `Mirror` lets only one call run at a time."""
 
     def __init__(self, transcript: Transcript, memory: str, key: str) -> None:
         self.transcript = transcript
@@ -43,43 +43,43 @@ class Link:
         return self._state.weight if self._state else 0
 
     def position(self, log: ThreadLog) -> str | None:
-        """What went to another memory does not count: here its absence would pass for a clear."""
+        """None if it was synced with another memory, as this one would then seem cleared."""
         memory, _, id = (log.header.mirrored or "").partition(" ")
         return id.removesuffix(_WITH_WRITES) if memory == self.memory else None
 
-    def is_in_step(self, log: ThreadLog) -> bool:
+    def is_synced(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
 
-    def note(self, log: ThreadLog, position: str) -> Steps[None]:
+    def save_position(self, log: ThreadLog, position: str) -> Steps[None]:
         yield from log.set_note(MIRRORED, f"{self.memory} {position}")
         if self._state:
             self._state.position = position.removesuffix(_WITH_WRITES)
 
-    def plan(self, codec: Codec, log: ThreadLog, step: Step | None) -> Steps[bool]:
-        """Prepare the rows for a step that only appends, without opening the older messages."""
+    def plan(self, codec: Codec, log: ThreadLog, put: StoredPut | None) -> Steps[bool]:
+        """Prepare the rows for a put that only appends, without reading the older messages."""
         state = self._current(log)
-        if not (step and state) or state.length is None or step.record.parent_id != state.cursor:
+        if not (put and state) or state.length is None or put.record.parent_id != state.cursor:
             return False
-        added = yield from channel.added(codec, log, self._key, step, state.length)
-        items = as_items(added or (), () if step.record.delta_depths else state.digests)
-        if added is None or any(state.knows(i.key) or i.key in state.digests for i in items):
+        added = yield from channel.added(codec, log, self._key, put, state.length)
+        items = as_items(added or (), () if put.record.delta_depths else state.digests)
+        if added is None or any(state.has_seen(item.key) for item in items):
             return False
-        state.append(items, step.record.stamp)
-        state.cursor = step.record.id
+        state.append(items, put.record.stamp)
+        state.cursor = put.record.id
         return True
 
-    def write_out(self, codec: Codec, log: ThreadLog, step: Step | None) -> Steps[None]:
-        """Bring the transcript in step with the latest checkpoint."""
-        while (head := log.head) and not log.gone and (step or not self.is_in_step(log)):
+    def push(self, codec: Codec, log: ThreadLog, put: StoredPut | None) -> Steps[None]:
+        """Sync the transcript with the latest checkpoint."""
+        while (head := log.head) and not log.gone and (put or not self.is_synced(log)):
             state = self._current(log)
             if state is None:
                 state, _ = yield from self._load(codec, log)
-            planned = yield from self.plan(codec, log, step)
+            planned = yield from self.plan(codec, log, put)
             due = [head]
-            if state.cursor != head.id or (step and not planned):
+            if state.cursor != head.id or (put and not planned):
                 due = yield from _records_after(log, state.cursor, head)
-                if step and step.record.id < (state.cursor or "") and not planned:
-                    due.insert(0, step.record)  # an overlapping run overtook it
+                if put and put.record.id < (state.cursor or "") and not planned:
+                    due.insert(0, put.record)  # an overlapping run overtook it
             yield from state.send()
             for record in due:
                 if record.id != state.cursor:
@@ -87,11 +87,11 @@ class Link:
                     state.replace(as_items(messages), record.stamp)
                     state.cursor = record.id
                     yield from state.send()
-            yield from self.note(log, due[-1].id)
-            step = None
+            yield from self.save_position(log, due[-1].id)
+            put = None
 
-    def write_out_tasks(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
-        """Add the messages that tasks wrote after the latest checkpoint, unless a person is due."""
+    def push_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
+        """Add the messages that tasks wrote after the latest checkpoint, unless it is paused."""
         if entry.record and entry.id == self.position(log) and guess_status(entry) != "interrupted":
             state, _ = yield from self._load(codec, log)
             messages = yield from channel.stored(codec, log, entry.record, self._key)
@@ -99,51 +99,53 @@ class Link:
             state.replace(as_items(messages), entry.record.stamp)
             state.length = None
             yield from state.send()
-            yield from self.note(log, entry.id + _WITH_WRITES)
+            yield from self.save_position(log, entry.id + _WITH_WRITES)
 
-    def write_missing(self, messages: list[Any]) -> Steps[None]:
+    def push_missing(self, messages: list[Any]) -> Steps[None]:
         """Add what the transcript lacks of a thread whose checkpoints have expired."""
         state, self._state = SyncState(self.transcript, None), None
         yield from state.load({})
-        state.append([item for item in as_items(messages) if not state.knows(item.key)], 0)
+        state.append([item for item in as_items(messages) if not state.has_row(item.key)], 0)
         yield from state.send()
 
-    def take_in(
+    def pull(
         self, codec: Codec, threads: Threads, log: ThreadLog, entry: Entry | None
     ) -> Steps[None]:
         """If others have changed the transcript, store a checkpoint with their messages."""
         moment = (entry.id, len(entry.writes)) if entry else ("", 0)
         state = self._current(log)
-        if state and (state.is_taken_in or state.postponed_at == moment):
+        if state and (state.is_pulled or state.pull_postponed_at == moment):
             changed = yield from state.has_changed()
             if not changed:
                 return
-        state, changed_messages = yield from self._load(codec, log)
-        if not self.is_in_step(log):  # the memory turned out to be a new one
-            yield from self.write_out(codec, log, None)
-            state, changed_messages = yield from self._load(codec, log)
-        if changed_messages is None:
+        state, pulled = yield from self._load(codec, log)
+        if not self.is_synced(log):  # the memory turned out to be a new one
+            yield from self.push(codec, log, None)
+            state, pulled = yield from self._load(codec, log)
+        if pulled is None:
             return
-        head = (yield from as_tuple(codec, log, ROOT, entry)) if entry else None
-        status = guess_status(entry) if entry else "finished"
+        head, status = None, "finished"
+        if entry:
+            head = yield from as_tuple(codec, log, ROOT, entry)
+            status = guess_status(entry)
         # A new checkpoint would end an unfinished run, so it waits unless that run was abandoned.
-        ends_run = status == "finished" or not changed_messages or state.has_turn_from_elsewhere()
-        may_store = ends_run or channel.is_between_steps(head, changed_messages)
+        ends_run = status == "finished" or not pulled or state.has_turn_of_another_worker()
+        may_store = ends_run or channel.is_between_steps(head, pulled)
         if status == "interrupted" or not may_store:
-            state.postponed_at = moment
+            state.pull_postponed_at = moment
             return
-        # Another worker stores its checkpoint before its rows, so look once more.
+        # The new rows may be of a checkpoint that another worker has just stored. Look again.
         _, latest = yield from threads.read(log.thread_id)
         writable = yield from threads.open_for_writing(log.thread_id)
         if writable is not log or (latest and latest.id) != (entry and entry.id):
             raise OutdatedError(f"thread {log.thread_id!r} keeps changing")
         before = yield from channel.stored(codec, log, entry and entry.record, self._key)
-        put = channel.seed(self._key, before, changed_messages, head, ends_run)
-        record, _ = yield from store_checkpoint(codec, log, put)
+        request = channel.with_messages(self._key, before, pulled, head, ends_run)
+        record, _ = yield from store_checkpoint(codec, log, request)
         threads.written(log)
-        state.adopt(as_items(changed_messages))
-        state.cursor, state.is_taken_in = record.id, True
-        yield from self.note(log, record.id)
+        state.adopt(as_items(pulled))
+        state.cursor, state.is_pulled = record.id, True
+        yield from self.save_position(log, record.id)
 
     def _current(self, log: ThreadLog) -> SyncState | None:
         """What is known of the transcript, unless another worker has written to it since."""
@@ -156,7 +158,9 @@ class Link:
         if old is not None:
             yield from old.send()
         state = SyncState(self.transcript, self.position(log))
-        base = (yield from log.recall(ROOT, state.position)) if state.position else None
+        base = None
+        if state.position:
+            base = yield from log.recall(ROOT, state.position)
         messages = yield from channel.stored(codec, log, base and base.record, self._key)
         with_writes = (log.header.mirrored or "").endswith(_WITH_WRITES)
         if base and with_writes:
@@ -169,15 +173,15 @@ class Link:
             self.memory, self._state = memory, None
             return (yield from self._load(codec, log))
         if old is None and isinstance(self.transcript, ForeignTranscript) and items:
-            found = yield from _recall_changes(state, found, items, known)
+            found = yield from _reapply_changes(state, found, items, known)
         found = loadable(found, codec.inner.dumps_typed)
         state.adopt(items)
         state.length = None if with_writes else state.length
         self._state = state
         log.grew()
         usable = repaired(found)
-        state.is_taken_in = any(_is_same(as_items(some), items) for some in (found, usable))
-        return state, None if state.is_taken_in else usable
+        state.is_pulled = any(_is_same(as_items(some), items) for some in (found, usable))
+        return state, None if state.is_pulled else usable
 
 
 def _is_same(items: list[Item], others: list[Item]) -> bool:
@@ -196,16 +200,16 @@ def _records_after(log: ThreadLog, cursor: str | None, head: Record) -> Steps[li
     return records or [head]
 
 
-def _recall_changes(
+def _reapply_changes(
     state: SyncState, found: list[Any], items: list[Item], known: dict[bytes, Any]
 ) -> Steps[list[Any]]:
-    """An append-only history forgets edits and removals, but a durable checkpoint has them."""
+    """A foreign history stores no edits or removals, so after a restart plan them anew."""
     stored = as_items(found)
     keys = {item.key for item in items}
     last = max((index for index, item in enumerate(stored) if item.key in keys), default=None)
     if last is None:
         return found
     state.adopt(stored[: last + 1])
-    state.replace([item for item in items if item.hidden or state.knows(item.key)], 0)
+    state.replace([item for item in items if item.hidden or state.has_row(item.key)], 0)
     yield from state.send()
     return (yield from state.load(known))

@@ -1,0 +1,193 @@
+"""Each name in `core/private.py` still exists in its package, and means what we take it to."""
+
+import subprocess
+import sys
+from typing import TypedDict
+
+import pytest
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import HumanMessage
+from langgraph.channels.binop import BinaryOperatorAggregate
+from langgraph.checkpoint.base.id import uuid6
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.serde.types import ERROR, RESUME
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Overwrite
+from pydantic import BaseModel
+
+from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import now, ticks_at
+from tests.support.graphs import echo_graph, needs_transcripts, say, texts, thread
+from tests.support.model import Shop
+
+
+class Recorder(InMemorySaver):
+    """LangGraph's own saver, with a list of what it was handed."""
+
+    def __init__(self):
+        super().__init__()
+        self.configs, self.checkpoints, self.tasks = [], [], []
+
+    def get_tuple(self, config):
+        self.configs.append(config["configurable"])
+        return super().get_tuple(config)
+
+    def put(self, config, checkpoint, *args):
+        self.configs.append(config["configurable"])
+        self.checkpoints.append({**checkpoint, "values": dict(checkpoint["channel_values"])})
+        return super().put(config, checkpoint, *args)
+
+    def put_writes(self, config, writes, task_id, task_path=""):
+        self.tasks.append((task_id, task_path, {channel for channel, _ in writes}))
+        return super().put_writes(config, writes, task_id, task_path)
+
+    def values(self, channel):
+        return [one["values"][channel] for one in self.checkpoints if channel in one["values"]]
+
+
+class State(TypedDict):
+    n: int
+
+
+def test_the_channels_that_start_nodes_and_the_paths_of_tasks():
+    builder, saver = StateGraph(State), Recorder()
+    for name in "abc":
+        builder.add_node(name, lambda state: {})
+    builder.add_edge(START, "a").add_edge(START, "b").add_edge(["a", "b"], "c")
+    builder.compile(checkpointer=saver).invoke({"n": 1}, thread(), durability="sync")
+    assert [set(one["values"]) - {"n"} for one in saver.checkpoints] == [
+        {private.INPUT_CHANNEL},
+        {private.BRANCH_PREFIX + "a", private.BRANCH_PREFIX + "b"},
+        {private.JOIN_PREFIX + "a+b:c"},
+        {private.JOIN_PREFIX + "a+b:c"},
+    ]
+    assert saver.values(private.JOIN_PREFIX + "a+b:c")[-1] == set()
+    assert private.NODE_PATH_PREFIX + "c" in [path for _, path, _ in saver.tasks]
+    assert {one["v"] for one in saver.checkpoints} == {private.CHECKPOINT_VERSION}
+
+
+def test_only_a_handled_error_is_written_with_its_channel():
+    def fail(state):
+        raise RuntimeError("the node failed")
+
+    def channels(**options):
+        saver = Recorder()
+        builder = StateGraph(State).add_node(fail, **options).add_edge(START, "fail")
+        try:
+            builder.compile(checkpointer=saver).invoke({"n": 1}, thread(), durability="sync")
+        except RuntimeError:
+            assert not options
+        return set().union(*(written for *_, written in saver.tasks if ERROR in written))
+
+    assert private.HANDLED_ERROR_CHANNEL in channels(error_handler=lambda state: {"n": 2})
+    assert channels() == {ERROR}
+
+
+def test_the_caller_writes_under_the_null_task():
+    graph = echo_graph(saver := Recorder())
+    say(graph, "ask")
+    saver.tasks.clear()
+    graph.invoke(Command(resume="yes"), thread(), durability="sync")
+    assert (private.NULL_TASK_ID, "", {RESUME}) in saver.tasks
+
+
+def test_a_runtime_tells_runs_apart_and_a_task_from_its_run():
+    in_node, controls = [], []
+    graph = StateGraph(State).add_node("a", lambda state, config: in_node.append(config))
+    graph = graph.add_edge(START, "a").compile(checkpointer=(saver := Recorder()))
+    for _ in range(2):
+        saver.configs.clear()
+        graph.invoke({"n": 1}, thread())
+        task = in_node[-1]["configurable"]
+        assert private.is_in_task(task)
+        assert not any(map(private.is_in_task, saver.configs))
+        [control] = {private.runtime_of(one).control for one in (*saver.configs, task)}
+        controls.append(control)
+    assert None not in controls
+    assert controls[0] is not controls[1]
+    graph.get_state(thread())
+    assert private.runtime_of(saver.configs[-1]) is None
+
+
+def test_checkpoint_ids_can_be_moved_ahead_and_not_back():
+    ahead = ticks_at(now() + 3600 * 10**6)
+    assert uuid6().time < ahead
+    private.advance_checkpoint_ids(ahead)
+    private.advance_checkpoint_ids(ticks_at(now()))
+    assert uuid6().time > ahead
+
+
+@pytest.mark.parametrize(
+    "write", [{private.OVERWRITE_KEY: ["new"]}, {"type": private.OVERWRITE_KEY, "value": ["new"]}]
+)
+def test_an_overwrite_as_json(write):
+    if "type" in write and not hasattr(Overwrite([]), "type"):
+        pytest.skip("this LangGraph knows only the first form")
+    channel = BinaryOperatorAggregate(list, lambda old, new: old + new)
+    channel.update([["old"]])
+    channel.update([write])
+    assert channel.get() == ["new"]
+
+
+def test_a_delta_channel_stores_its_whole_value_as_a_snapshot():
+    graph = echo_graph(saver := Recorder(), "delta")
+    for text in "abcd":
+        say(graph, text, durability="sync")
+    [snapshot] = saver.values("messages")
+    assert isinstance(snapshot, private.DeltaSnapshot)
+    assert texts(snapshot.value)[:3] == ["a", "re: a", "b"]
+
+
+@needs_transcripts
+def test_the_fields_of_a_transcript_channel_in_their_order():
+    assert private.Transcript._fields[:2] == ("transcript_id", "entries")
+    assert private.Transcript("t", [], True).has_later_entries
+    assert private.TranscriptEntry._fields[:3] == ("seq", "message_id", "value")
+    assert private.TranscriptRef._fields == ("transcript_id", "head")
+    write = private.TranscriptWrite("t", 1, 2)
+    assert (write.transcript_id, write.base, write.head) == ("t", 1, 2)
+    assert (list(write.entries), write.parent_transcript_id, write.fork_seq) == ([], None, None)
+
+
+def test_a_serializer_says_whether_it_has_an_unpacking_hook():
+    custom = JsonPlusSerializer(__unpack_ext_hook__=lambda code, data: data)
+    assert private.has_custom_unpacking(custom)
+    assert not private.has_custom_unpacking(JsonPlusSerializer())
+
+
+def test_a_pydantic_model_has_no_state_but_its_slots():
+    assert set(BaseModel.__slots__) == {"__dict__", *private.PYDANTIC_SLOTS}
+    message = HumanMessage("hi", id="1", unknown_field=2)
+    rebuilt = object.__new__(HumanMessage)
+    for name in ("__dict__", *private.PYDANTIC_SLOTS):
+        object.__setattr__(rebuilt, name, getattr(message, name))
+    assert rebuilt == message
+    assert rebuilt.model_dump(exclude_unset=True) == message.model_dump(exclude_unset=True)
+
+
+def test_a_summary_is_told_from_other_messages():
+    model = FakeListChatModel(responses=["they chatted"])
+    summarize = SummarizationMiddleware(model, trigger=("messages", 3), keep=("messages", 1))
+    graph = Shop().agent(InMemorySaver(), [summarize])
+    say(graph, "one")
+    messages = say(graph, "two")["messages"]
+    assert "they chatted" in messages[0].text
+    assert list(map(private.is_summary, messages)) == [True, False, False]
+
+
+def test_where_a_deep_agent_keeps_its_summary():
+    summarization = pytest.importorskip("deepagents.middleware.summarization")
+    assert private.DEEP_AGENT_SUMMARY in summarization.SummarizationState.__annotations__
+
+
+def test_the_timer_of_the_driver(cassandra):
+    if "libev" not in cassandra.session.cluster.connection_class.__module__:
+        pytest.skip("the driver was built without libev")
+    assert callable(private.driver_timer().stop)
+
+
+def test_the_module_does_not_import_the_driver():
+    code = "import sys, langgraph_nappai.core.private; sys.exit('cassandra' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
