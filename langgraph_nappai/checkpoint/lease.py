@@ -167,7 +167,7 @@ class Lease:
                         return
 
     def _abandon(self) -> Steps[None]:
-        for pause in (0, _LONGEST_POLL):  # a request that was on its way may land in between
+        for pause in (0, _LONGEST_POLL):  # a request in flight may be applied in between
             yield from sleep(pause)
             yield from self._leave(None)
 

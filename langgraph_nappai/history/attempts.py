@@ -1,27 +1,32 @@
-"""Telling the retry of a failed `add_messages` from new messages that say the same."""
+"""Appending messages, and telling the retry of a failed append from a repeat of its words."""
 
 from __future__ import annotations
 
 import hashlib
+import random
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
+from langgraph_nappai.core.clock import now, ticks_at
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.session import Newest, Session
 
 _RETRY_WINDOW = 600  # seconds
 _FAILURES_REMEMBERED = 1000
+_random = random.SystemRandom()
 
 
 class Attempts:
     """A write that failed may have landed, so its row ids are kept for a retry."""
 
     def __init__(self) -> None:
-        self._ids = rows.RowIds()
+        self._guard = threading.Lock()
+        self._next_ticks = 0
         self._failed: OrderedDict[bytes, tuple[float, list[UUID]]] = OrderedDict()
 
     def append(
@@ -47,7 +52,7 @@ class Attempts:
             ids = []
         if newest is None:
             newest = yield from session.newest()
-        ids = ids + self._ids.after(newest.ticks, len(bodies) - len(ids))
+        ids = ids + self._new_ids(newest.ticks, len(bodies) - len(ids))
         self._failed.pop(key, None)
         try:
             yield from session.append(ids, bodies, newest)
@@ -56,3 +61,13 @@ class Attempts:
             if len(self._failed) > _FAILURES_REMEMBERED:
                 self._failed.popitem(last=False)
             raise
+
+    def _new_ids(self, after: int, count: int) -> list[UUID]:
+        """Consecutive ids, so that two turns that are written at once do not interleave."""
+        with self._guard:
+            start = max(self._next_ticks, ticks_at(now()))
+            self._next_ticks = start + count * rows.GAP
+        if start <= after:  # the last writer's clock is ahead of ours
+            start = after + rows.GAP * _random.randint(1, 1000)
+        tail = _random.getrandbits(62)
+        return [rows.row_id(start + index * rows.GAP, tail) for index in range(count)]

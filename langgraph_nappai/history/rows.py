@@ -5,8 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import os
-import random
-import threading
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -14,7 +12,6 @@ from uuid import UUID
 
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
 
-from langgraph_nappai.core.clock import now, ticks_at
 from langgraph_nappai.core.errors import UnreadableMessageError
 from langgraph_nappai.core.paths import culprit
 from langgraph_nappai.history.backend import Row
@@ -123,21 +120,3 @@ def row_id(ticks: int, tail: int) -> UUID:
     """A version 1 UUID: a time in ticks of 100 ns, and 62 bits that tell writers apart."""
     clock = (ticks & 0xFFFFFFFF) << 32 | (ticks >> 32 & 0xFFFF) << 16 | 0x1000 | ticks >> 48
     return UUID(int=clock << 64 | 1 << 63 | tail)
-
-
-class RowIds:
-    """Hands out runs of ids, so that two turns written at once do not interleave."""
-
-    def __init__(self) -> None:
-        self._guard = threading.Lock()
-        self._next = 0
-        self._random = random.SystemRandom()
-
-    def after(self, newest: int, count: int) -> list[UUID]:
-        with self._guard:
-            start = max(self._next, ticks_at(now()))
-            self._next = start + count * GAP
-        if start <= newest:  # the last writer's clock is ahead of ours
-            start = newest + GAP * self._random.randint(1, 1000)
-        tail = self._random.getrandbits(62)
-        return [row_id(start + index * GAP, tail) for index in range(count)]

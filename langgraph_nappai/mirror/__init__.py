@@ -1,1 +1,1 @@
-"""`history=`: keeping a transcript in step with a thread."""
+"""`history=`: keeping a transcript in sync with a thread."""

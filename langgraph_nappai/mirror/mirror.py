@@ -2,6 +2,7 @@
 
 The checkpoint is always stored first, and the transcript follows from it. A failure there
 never breaks a run: the thread joins a backlog, and is replayed from its checkpoints later.
+Until then it is *pinned*: its checkpoints neither expire nor are evicted.
 """
 
 from __future__ import annotations
@@ -79,7 +80,7 @@ class Mirror(TranscriptHooks):
             record, appended = yield from shielded(storing, self._cancelled_puts)
         except BaseException as error:
             if isinstance(error, StorageError) or not isinstance(error, Exception):
-                self._backlog.add(thread_id, codec.serde)  # the checkpoint may land all the same
+                self._backlog.add(thread_id, codec.serde)  # it may be stored all the same
             elif thread_id not in self._backlog.threads:
                 self._threads.pinned.discard(thread_id)
             raise
@@ -87,9 +88,8 @@ class Mirror(TranscriptHooks):
             logger.warning("history= found no %r in thread %r", self._key, thread_id)
         # Under the lock, whoever ends the run or releases the lock writes the whole turn at once.
         may_defer = bool(record.grant and record.scheduled and put.run)
-        yield from self.catch_up(
-            codec, log, StoredPut(record, given, self._key in appended, may_defer)
-        )
+        stored = StoredPut(record, given, self._key in appended, may_defer)
+        yield from self.catch_up(codec, log, stored)
         return record
 
     def store_writes(
@@ -97,7 +97,7 @@ class Mirror(TranscriptHooks):
     ) -> Steps[None]:
         is_latest = log.head is None or request.id >= log.head.id
         if is_latest and any(name == self._key for name, _ in request.writes):
-            # The run may be cancelled before a checkpoint takes these messages in.
+            # The run may be cancelled before these messages are in a checkpoint.
             behind = self._backlog.add(log.thread_id, codec.serde)
             behind.writes_after = max(behind.writes_after, request.id)
         yield from storing
@@ -218,6 +218,7 @@ class Mirror(TranscriptHooks):
             yield from self._threads.pin(log, False)
         behind, head_id = self._backlog.threads.get(thread_id), log.head.id if log.head else ""
         self._leave_backlog(thread_id)
+        # Messages that tasks wrote after the latest checkpoint are still to be written.
         if behind and behind.writes_after and behind.writes_after >= head_id:
             self._backlog.add(thread_id, codec.serde).writes_after = behind.writes_after
         return mirror

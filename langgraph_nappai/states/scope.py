@@ -89,7 +89,7 @@ class Scope:
         pages = yield from together(reads, 4)
         chunks = [row.body for page in pages for _, row in reversed(page)]
         if len(chunks) != count:  # replaced meanwhile, or else really lost
-            raise OutdatedError("a piece of it is missing")
+            raise OutdatedError("a chunk of it is missing")
         return encoding.from_bytes(self._serde, type_, b"".join([first, *chunks]))
 
     def clear(self, key: str) -> Steps[None]:

@@ -86,6 +86,16 @@ class _Connected:
     opened_at: float
     in_flight: set[Future[driver.Page]] = field(default_factory=set)
 
+    def may_retry(self, error: BaseException, pause: float) -> bool:
+        """Whether a request that failed so should be sent again after `pause` seconds."""
+        if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
+            return pause <= 4
+        if about_tombstones(error) or time.monotonic() >= self.opened_at + _SCHEMA_SPREADS:
+            return False
+        # Another worker may have just made a table, which some nodes do not know yet.
+        is_unknown = any(words in str(error) for words in ("does not exist", "unconfigured table"))
+        return is_unknown or isinstance(error, cassandra.CoordinationFailure | ServerError)
+
 
 class Database:
     """`statements` are CQL in which `{key}` stands for the table under that key in `tables`."""
@@ -110,7 +120,7 @@ class Database:
         self._statements = list(statements)
         self._guard = threading.Lock()
         self._pid = os.getpid()
-        self._connecting: Future[_Connected] | None = None
+        self._opening: Future[_Connected] | None = None
         self._closed = False
         self._silent_node: Any = None  # the last on which a conditional write timed out
         self._caps_ttl = False  # the server has refused an expiry after 2038
@@ -162,18 +172,18 @@ class Database:
     def close(self) -> Steps[None]:
         """Calls that are under way in other threads finish or raise `StorageError`."""
         with self._guard:
-            connecting, self._connecting, self._closed = self._connecting, None, True
+            opening, self._opening, self._closed = self._opening, None, True
 
-        def release(connecting: Future[_Connected]) -> None:
-            connected = None if connecting.exception() else connecting.result()
+        def release(opening: Future[_Connected]) -> None:
+            connected = None if opening.exception() else opening.result()
             if connected and connected.shared.session is not self._source:
                 # The driver never completes the requests of a session that was shut down.
                 for reply in connected.in_flight.copy():
                     driver.fail(reply, StorageError(_CLOSED))
                 disconnect(connected.shared.session)
 
-        if connecting is not None and self._pid == os.getpid():
-            yield from outcome(in_thread(lambda: release(connecting)))
+        if opening is not None and self._pid == os.getpid():
+            yield from outcome(in_thread(lambda: release(opening)))
 
     def _execute(
         self,
@@ -206,9 +216,7 @@ class Database:
                 if _expires_too_late(error) and not capped:
                     logger.warning("this server stores no expiry after January 2038: rows end then")
                     self._caps_ttl = True
-                elif not any(
-                    _is_transient(cause, connected, pause) for cause in driver.causes(error)
-                ):
+                elif not any(connected.may_retry(cause, pause) for cause in driver.causes(error)):
                     raise self._explained("a Cassandra request failed", error) from error
             finally:
                 connected.in_flight.discard(reply)
@@ -230,11 +238,8 @@ class Database:
     def _conditional_route(self, connected: _Connected) -> dict[str, Any]:
         """A conditional write is never sent twice at once, so its retry avoids a frozen node."""
         silent = self._silent_node
-        others = silent and [
-            host
-            for host in connected.shared.nodes_up()
-            if host != silent and host.datacenter == silent.datacenter
-        ]
+        hosts = connected.shared.nodes_up() if silent else ()
+        others = [host for host in hosts if host != silent and host.datacenter == silent.datacenter]
         return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
 
     def _connect(self) -> Future[_Connected]:
@@ -242,15 +247,13 @@ class Database:
         if self._pid != os.getpid():
             if not isinstance(self._source, CassandraCredential):
                 raise StorageError("a Session does not survive a fork; pass a CassandraCredential")
-            self._guard, self._connecting, self._pid = threading.Lock(), None, os.getpid()
+            self._guard, self._opening, self._pid = threading.Lock(), None, os.getpid()
         with self._guard:
             if self._closed:
                 raise StorageError(_CLOSED)
-            if self._connecting is None or (
-                self._connecting.done() and self._connecting.exception()
-            ):
-                self._connecting = in_thread(self._open)
-            return self._connecting
+            if self._opening is None or (self._opening.done() and self._opening.exception()):
+                self._opening = in_thread(self._open)
+            return self._opening
 
     def _open(self) -> _Connected:
         session, keyspace = self._source, self.keyspace
@@ -343,16 +346,3 @@ def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
         else value
         for column, value in zip(prepared.column_metadata, values, strict=True)
     ]
-
-
-def _is_transient(error: BaseException, connected: _Connected, pause: float) -> bool:
-    """Whether a request that failed so should be sent again after `pause` seconds."""
-    if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
-        return pause <= 4
-    if about_tombstones(error):
-        return False
-    # Another worker may have just made a table, which some nodes do not know yet.
-    return time.monotonic() < connected.opened_at + _SCHEMA_SPREADS and (
-        isinstance(error, (cassandra.CoordinationFailure, ServerError))
-        or any(words in str(error) for words in ("does not exist", "unconfigured table"))
-    )
