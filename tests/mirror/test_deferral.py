@@ -50,6 +50,12 @@ def two_steps(saver, **options):
     return builder.compile(checkpointer=saver, **options)
 
 
+def assert_stopped_with(writes, spoken, durability):
+    assert [text for write in writes for text in write] == spoken
+    # With "async", a task's interrupt or error can overtake the checkpoints before it.
+    assert len(writes) == 1 or durability == "async"
+
+
 def test_when_the_run_ends(saver, writes, durability):
     for turn, text in enumerate(("one", "two")):
         with saver.lock("t"):
@@ -69,17 +75,18 @@ def test_when_the_run_is_interrupted(saver, writes, durability):
     graph = two_steps(saver)
     with saver.lock("t"):
         say(graph, "ask", durability=durability)
-        assert writes == [["ask", "first"]]
+        assert_stopped_with(writes, ["ask", "first"], durability)
+    writes.clear()
     with saver.lock("t"):
         graph.invoke(Command(resume="yes"), thread(), durability=durability)
-        assert writes == [["ask", "first"], ["yes"]]
+        assert writes == [["yes"]]
 
 
 def test_when_the_run_fails(saver, writes, durability):
     with saver.lock("t"):
         with pytest.raises(RuntimeError, match="the node failed"):
             say(two_steps(saver), "fail", durability=durability)
-        assert writes == [["fail", "first"]]
+        assert_stopped_with(writes, ["fail", "first"], durability)
 
 
 def test_when_the_lock_is_released(saver, writes, durability):
