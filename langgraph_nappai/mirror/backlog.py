@@ -40,9 +40,7 @@ class Backlog:
         self._closed = False
 
     def add(self, thread_id: str, serde: SerializerProtocol) -> BacklogEntry:
-        entry = self.threads.get(thread_id) or self.threads.setdefault(
-            thread_id, BacklogEntry(serde)
-        )
+        entry = self.threads.setdefault(thread_id, BacklogEntry(serde))
         self._retry_after(FIRST_PAUSE)
         return entry
 

@@ -200,10 +200,9 @@ def with_messages(
             metadata[DELTA_COUNTERS] = others
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     dropped = [name for name in values if finished and is_trigger(name)]
+    # A deep agent's summary stands for messages by their number, so it outlasts only an append.
     if private.DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
-        dropped.append(
-            private.DEEP_AGENT_SUMMARY
-        )  # it stands for messages that are gone or changed
+        dropped.append(private.DEEP_AGENT_SUMMARY)
     for name in dropped:
         del values[name]
     values[key] = messages

@@ -234,9 +234,8 @@ class SyncState:
                 fresh -= 1
                 limit = min(first + fresh * rows.GAP, limit - 1)
                 row_id = rows.row_id(limit, _BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6]))
-                tracked = self._tracked[item.key] = TrackedRow(
-                    row_id, self._clock, item.digest, limit
-                )
+                tracked = TrackedRow(row_id, self._clock, item.digest, limit)
+                self._tracked[item.key] = tracked
                 placed.append((item, tracked, True, False))
             else:
                 limit = min(tracked.place or tracked.row_id.time, limit - 1)
