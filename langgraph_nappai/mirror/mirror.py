@@ -102,13 +102,15 @@ class Mirror(TranscriptHooks):
             behind.writes_after = max(behind.writes_after, request.id)
         yield from storing
         if request.hold and how_it_stopped(request.writes, request.task_id):
+            request.hold.fence(log)  # a holder that has lost the lock must not write its turn
             yield from self.catch_up(codec, log)
 
     def before_unlock(self, thread_id: str) -> Steps[None]:
         behind = self._backlog.threads.get(thread_id)
         if behind and behind.is_deferred:
             with suppress(StorageError):  # it stays in the backlog
-                log = yield from self._threads.open(thread_id)
+                # If the lock was lost, the cached head may be one that the next holder has fenced.
+                log, _ = yield from self._threads.read(thread_id, use=False)
                 yield from self.catch_up(log.codec(behind.serde), log)
 
     def refresh(
