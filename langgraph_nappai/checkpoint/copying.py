@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from langgraph_nappai.checkpoint.log import index
-from langgraph_nappai.checkpoint.log.backend import Change, Delete, Put
+from langgraph_nappai.checkpoint.log.backend import Delete, Put
 from langgraph_nappai.checkpoint.log.header import header_row
 from langgraph_nappai.checkpoint.log.reader import Survey
 from langgraph_nappai.checkpoint.log.writer import ThreadLog, writes_part
@@ -54,9 +54,7 @@ def _paste(source: ThreadLog, thread: Survey, target: ThreadLog, cipher: Cipher)
     yield from backend.write(target.owner, opening)
     _restamp(thread, max(now() - source.stamp, 0))
     with source.guard:
-        changes: list[Change] = [
-            *source.chunks.unsent(tips_of(_values(thread)), {}, cipher, at, life)
-        ]
+        changes = source.chunks.unsent(tips_of(_values(thread)), {}, cipher, at, life)
     changes += [Put(at, *key, None, body, life) for key, body in _rows(thread)]
     changes += [header_row(at, CHILD + ns, "", life) for ns in source.header.namespaces]
     yield from target.write_all(changes)

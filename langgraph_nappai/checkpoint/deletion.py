@@ -35,7 +35,7 @@ def erase(log: ThreadLog, *, with_states: bool, deleted_up_to: str | None = None
     yield from erasing
     unlisting = backend.write_index(at, 0, [], list(index.all_entries(log.thread_id, thread)))
     # Once every worker's copy of the header has lapsed, no put can pass for stored.
-    yield from together([unlisting, sleep(backend.header_validity or 0)])
+    yield from together([unlisting, sleep(backend.header_validity)])
 
 
 def refuse_if_deleted(

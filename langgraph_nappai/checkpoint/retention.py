@@ -106,7 +106,7 @@ def _hide(log: ThreadLog, choose: Choice, spare_from: str | None) -> Steps[Remov
     # Oldest first, so that a removal which fails halfway leaves no gap.
     rows = [Put(at, CHECKPOINTS + ns, e.id, HIDDEN, None, b"", life) for ns, e in reversed(chosen)]
     at = yield from log.cut(rows, kept_children)
-    removal = Removal(at, time.monotonic() + (log.backend.header_validity or 0), hidden)
+    removal = Removal(at, time.monotonic() + log.backend.header_validity, hidden)
     if head and head.hidden:
         yield from log.relist()
     return removal

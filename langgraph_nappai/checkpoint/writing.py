@@ -154,7 +154,7 @@ def _last_snapshot(
     """A delta channel's snapshot shares with the snapshot before it."""
     generation = log.chunks.generation
     seeds, _ = yield from ancestry(log, ns, parent, [name])
-    yield from log.share(seeds.values(), codec.cipher, generation)
+    yield from log.share([*seeds.values()], codec.cipher, generation)
     return seeds.get(name)
 
 

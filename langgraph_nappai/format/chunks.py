@@ -74,7 +74,7 @@ class Branch:
 
     def packed(self, low: int, high: int, cipher: Cipher) -> Iterator[tuple[int, bytes, bytes]]:
         """The end, nonce and stored form of each chunk between two offsets."""
-        ends, nonces = self.ends, self.nonces
+        ends, nonces, cipher = self.ends, self.nonces, cipher if self.encrypted else None
         for index in range(bisect_right(ends, low), bisect_right(ends, high)):
             before = (ends[index - 1], nonces[index - 1]) if index else None
             blob = encrypt(bytes(self.data[before[0] if before else 0 : ends[index]]), cipher)

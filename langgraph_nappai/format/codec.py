@@ -15,7 +15,7 @@ from langgraph_nappai.core import private
 from langgraph_nappai.core.paths import culprit, subscript
 from langgraph_nappai.format import messages, nesting
 from langgraph_nappai.format.chunks import Branch, Cipher
-from langgraph_nappai.format.values import Chunker, Match, Target, Value
+from langgraph_nappai.format.values import INLINE, Chunker, Match, Target, Value
 
 _MESSAGES = "nappai:messages"
 _NESTED = "nappai:nested"
@@ -24,6 +24,7 @@ _WRITES = "nappai:writes"
 _WRITES_AFTER_LIST = "nappai:list+writes"
 _DICT_AFTER_LIST = "nappai:list+dict"
 _ANY_CHANNEL = Target("")
+_SCALARS = {type(None), bool, int, float, str}
 
 Serialized = tuple[str, bytes]
 
@@ -65,19 +66,23 @@ class Codec:
 
     def pack_channel(self, obj: Any, target: Target) -> tuple[Value, bool]:
         """The value, and whether it only appends to the version before."""
-        if not (self._quick and nesting.is_messages(obj)):
-            type_, data = self._dump(obj)
-            match = self.chunker.match(data, target) if type(obj) is list else None
-        else:
+        match = None
+        if self._quick and nesting.is_messages(obj):
             type_, (data, match) = _MESSAGES, self._dump_messages(obj, target)
-        appended = bool(match and match.appended and target.previous.type == type_)  # type: ignore[union-attr]
-        return self.chunker.store(type_, data, target, match), appended
+        else:
+            type_, data = self._dump(obj)
+            if type(obj) is list:
+                match = self.chunker.match(data, target)
+        appended = match and match.appended and target.previous and target.previous.type == type_
+        return self.chunker.store(type_, data, target, match), bool(appended)
 
     def pack_writes(self, writes: Sequence[tuple[str, Any]], ns: str) -> Value:
         dumped = [(channel, self._dump(value)) for channel, value in writes]
-        # New bytes go where the channel's next version will look for them.
-        largest, _ = max(dumped, key=lambda write: len(write[1][1]))
-        return self.chunker.store(_WRITES, ormsgpack.packb(dumped), Target(f"{ns}|{largest}"))
+        data = ormsgpack.packb(dumped)
+        target = _ANY_CHANNEL
+        if len(data) > INLINE:  # new bytes go where the channel's next version will look for them
+            target = Target(f"{ns}|{max(dumped, key=lambda write: len(write[1][1]))[0]}")
+        return self.chunker.store(_WRITES, data, target)
 
     def unpack(self, value: Value) -> Any:
         if value.type != _DICT_AFTER_LIST:
@@ -113,9 +118,13 @@ class Codec:
         messages.prove(items, entries, len(data), Match([]), self.inner)
         return entries
 
-    def _dump(self, obj: object) -> Serialized:
+    def _dump(self, obj: Any) -> Serialized:
+        if not self._quick or type(obj) in _SCALARS:
+            return self._dump_plainly(obj)
+        if nesting.is_messages(obj):
+            return _MESSAGES, self._dump_messages(obj, _ANY_CHANNEL)[0]
         found: list[tuple[nesting.Path, list[Any]]] = []
-        rest = self._dump_plainly(nesting.take_out(obj, (), found) if self._quick else obj)
+        rest = self._dump_plainly(nesting.take_out(obj, (), found))
         if not found:
             return rest
         lists = [(path, self._dump_messages(items, _ANY_CHANNEL)[0]) for path, items in found]

@@ -36,6 +36,7 @@ _CLASSES: dict[str, type[BaseMessage]] = {
 }
 KNOWN = frozenset(_CLASSES.values())
 _FIELDS = {cls: set(cls.model_fields) for cls in KNOWN}
+_lately_valid: set[tuple[type, int]] = set()
 _PLAIN_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
@@ -136,7 +137,14 @@ def _is_plain(entry: object) -> bool:
 
 
 def _survives_validation(cls: type[BaseMessage], packed: bytes) -> bool:
-    try:
-        return pack(cls(**ormsgpack.unpackb(packed)).__dict__) == packed
-    except Exception:
-        return False
+    """A new message is seen twice in a row: among its task's writes, and then in its channel."""
+    if (key := (cls, hash(packed))) not in _lately_valid:
+        try:
+            if pack(cls(**ormsgpack.unpackb(packed)).__dict__) != packed:
+                return False
+        except Exception:
+            return False
+        if len(_lately_valid) > 1000:
+            _lately_valid.clear()
+        _lately_valid.add(key)
+    return True

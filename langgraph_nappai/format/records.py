@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import ormsgpack
@@ -37,9 +37,9 @@ class Record(NamedTuple):
     def value(self, channel: str) -> Value | None:
         return self.channels.get(channel, (None, None))[1]
 
-    def values(self) -> Iterator[Value]:
-        yield from filter(None, (self.body, self.metadata, self.thread_metadata))
-        yield from (value for _, value in self.channels.values() if value)
+    def values(self) -> list[Value]:
+        values = [value for _, value in self.channels.values() if value]
+        return [self.body, self.metadata, *values, *filter(None, [self.thread_metadata])]
 
     def pack(self) -> bytes:
         channels = {name: (version, _pack(v)) for name, (version, v) in self.channels.items()}

@@ -7,6 +7,7 @@ value's channel, right after what the version before appended, so a growing list
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -110,7 +111,7 @@ class Chunker:
     def store(self, type_: str, data: bytes, target: Target, match: Match | None = None) -> Value:
         inline = self._smallest + _MARGIN if target.lasting or target.previous else INLINE
         if len(data) <= inline:
-            return Value(type_, encrypt(data, self._cipher))
+            return Value(type_, self._cipher.encrypt(data) if self._cipher else data)
         with self._guard:
             slices = (match or self.match(data, target)).slices
             slices = _affordable(slices, len(data), target) if target.previous else slices
@@ -123,13 +124,14 @@ class Chunker:
 
     def match(self, data: bytes, target: Target) -> Match:
         previous = target.previous
+        if previous is None and not target.lasting and len(data) <= INLINE:
+            return Match([])
         with self._guard:
             match = Match([]) if previous is None else self._common_start(data, previous)
             if len(data) - match.unchanged < SHORTEST_SLICE:
                 return match
             if previous is None:
-                usable = reversed(self._shareable) if target.lasting or len(data) > INLINE else ()
-                branches: Collection[Branch] = list(usable)
+                branches: Collection[Branch] = list(reversed(self._shareable))
             else:
                 # Slices of other chains would break up what is appended here, step after step.
                 own = [tip.branch for tip in previous.tips if not match.appended]
@@ -228,6 +230,7 @@ def _view(branch: Branch, start: int, size: int) -> memoryview:
     return memoryview(branch.data)[start : start + size]
 
 
+@functools.lru_cache(256)
 def _chain_prefix(channel: str) -> str:
     return f"{zlib.crc32(channel.encode(errors='replace')):08x}"
 
@@ -246,10 +249,12 @@ def _affordable(slices: list[Slice], size: int, target: Target) -> list[Slice]:
     Each version repeats its layout and the small gaps between its slices. Near the square root
     of the size, that costs as much over time as the occasional new copy does.
     """
+    if len(slices) < 2:
+        return slices
     limit = (3 if target.lasting else 6) * math.isqrt(size) + 256
     gaps = (after.at - before.stop for before, after in pairwise(slices))
     costs = list(accumulate(8 + (gap if gap < SHORTEST_SLICE else 0) for gap in gaps))
-    return slices[: bisect_left(costs, limit // 8) + 1] if costs and costs[-1] > limit else slices
+    return slices[: bisect_left(costs, limit // 8) + 1] if costs[-1] > limit else slices
 
 
 def _is_wasteful(slices: list[Slice], size: int, home: Branch | None) -> bool:

@@ -39,7 +39,7 @@ class RamBackend(Backend):
     There, a row's `life` is its deadline on the monotonic clock.
     """
 
-    header_validity = None
+    is_shared, header_validity = False, 0
 
     def __init__(self) -> None:
         self._guard = threading.RLock()

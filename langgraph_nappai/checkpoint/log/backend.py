@@ -86,13 +86,11 @@ class IndexEntry(NamedTuple):
 
 
 class Backend(ABC):
-    # The seconds for which a worker may act on a thread's header without reading it again. Whoever
-    # removes rows waits this long for the others. None says that there are no others.
-    header_validity: float | None
-
-    @property
-    def is_shared(self) -> bool:
-        return self.header_validity is not None
+    # Whether other processes may use the same storage. If not, no method may wait for anything.
+    is_shared = True
+    # The seconds for which a worker may act on a thread's header without reading it again.
+    # Whoever removes rows waits this long for the other workers.
+    header_validity: float
 
     @abstractmethod
     def read(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator
 
-from langgraph_nappai.checkpoint.log.backend import LAST, Backend, Put, Row
+from langgraph_nappai.checkpoint.log.backend import LAST, Backend, Change, Put, Row
 from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.chunks import Branch, Cipher, Tip, link
 from langgraph_nappai.format.layout import CHUNKS, chunk_id
+from langgraph_nappai.format.records import Record, tips_of
 
 _BYTES_PER_READ = 4 * 1024 * 1024
 _CHAINS_PER_READ = 20  # Astra DB takes no longer list
@@ -17,7 +18,7 @@ _CHUNK_WEIGHT = 100
 
 
 class ChunkCache:
-    __slots__ = ("_backend", "_branches", "_guard", "_owner", "generation", "stored")
+    __slots__ = ("_backend", "_branches", "_guard", "_owner", "generation", "stored", "weight")
 
     def __init__(self, backend: Backend, owner: str, guard: threading.RLock) -> None:
         self._backend = backend
@@ -28,11 +29,7 @@ class ChunkCache:
         # to be stored. A write carries whatever it needs beyond that offset.
         self.stored: dict[Branch, int] = {}
         self.generation = 0
-
-    @property
-    def weight(self) -> int:
-        branches = (branch for some in self._branches.values() for branch in some)
-        return sum(len(branch.data) + _CHUNK_WEIGHT * len(branch.ends) for branch in branches)
+        self.weight = 0  # about how many bytes this holds
 
     def distrust(self) -> None:
         """A prune may take any chunk that no visible checkpoint uses."""
@@ -47,28 +44,32 @@ class ChunkCache:
                     self.stored[branch] = max(self.stored.pop(branch, 0), tip.end)
                     if branch not in self._branches.setdefault(tip.chain, []):
                         self._branches[tip.chain].append(branch)
+            self._weigh()
 
     def unsent(
         self, tips: Iterable[Tip], stored: dict[Branch, int], cipher: Cipher, at: int, life: float
-    ) -> Iterator[Put]:
+    ) -> list[Change]:
         """The rows for the chunks of these tips, beyond what is `stored` of each branch."""
         reach: dict[Branch, int] = {}
         for tip in tips:
-            if tip.branch:
-                reach[tip.branch] = max(reach.get(tip.branch, 0), tip.end)
-        for branch, high in reach.items():
-            low = stored.get(branch, 0)
-            for end, nonce, body in branch.packed(low, high, cipher if branch.encrypted else None):
-                yield Put(at, CHUNKS + branch.chain, chunk_id(end), nonce.hex(), None, body, life)
+            if tip.branch and tip.end > reach.get(tip.branch, stored.get(tip.branch, 0)):
+                reach[tip.branch] = tip.end
+        return [
+            Put(at, CHUNKS + branch.chain, chunk_id(end), nonce.hex(), None, body, life)
+            for branch, high in reach.items()
+            for end, nonce, body in branch.packed(stored.get(branch, 0), high, cipher)
+        ]
 
-    def trim(self, in_use: Iterable[Tip]) -> None:
+    def trim(self, head: Record) -> None:
         if max(len(self.stored), sum(map(len, self._branches.values()))) > _SPARE_BRANCHES:
-            kept = {*(tip.branch for tip in in_use), *list(self.stored)[-_SPARE_BRANCHES:]}
+            kept = {tip.branch for tip in tips_of(head.values())}
+            kept.update(list(self.stored)[-_SPARE_BRANCHES:])
             self._branches = {}
             for branch in filter(None, kept):
                 self._branches.setdefault(branch.chain, []).append(branch)
             for branch in self.stored.keys() - kept:
                 del self.stored[branch]
+            self._weigh()
 
     def load(self, tips: list[Tip], cipher: Cipher, thorough: bool) -> Steps[list[Tip]]:
         """Read the chains up to these tips, and return the tips that could not be reached."""
@@ -102,7 +103,14 @@ class ChunkCache:
                 )
                 if tip.branch and tip.branch not in known:
                     self._branches[tip.chain] = [*known, tip.branch]
+            self._weigh()
         return [tip for tip in tips if tip.branch is None]
+
+    def _weigh(self) -> None:
+        self.weight = 0
+        for branches in self._branches.values():
+            for branch in branches:
+                self.weight += len(branch.data) + _CHUNK_WEIGHT * len(branch.ends)
 
 
 def _reads(spans: dict[str, tuple[int, int]]) -> Iterator[tuple[list[str], str, str]]:

@@ -68,7 +68,8 @@ class Entry:
             self.children += (part[1:],)
         elif part != RECORD:
             writes = item if isinstance(item, Writes) else Writes.unpack(body)
-            self.writes = tuple(sorted((*self.writes, writes), key=_arrival))
+            arrived = (*self.writes, writes)
+            self.writes = tuple(sorted(arrived, key=_arrival)) if self.writes else arrived
 
 
 def _arrival(writes: Writes) -> tuple[int, str]:
@@ -133,7 +134,7 @@ class EntryCache:
         if (
             count
             and self.floor is not None
-            and (old := bisect_left(self._ids, head_id) - count) > 0
+            and (old := bisect_left(self._ids, head_id) - count) > 4
         ):
             self._remove(ROOT, self._ids[:old])
             del self._ids[:old]

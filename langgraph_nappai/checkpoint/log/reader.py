@@ -80,11 +80,9 @@ class ThreadReader:
 
     def is_stale(self, share: float = 1) -> bool:
         """Whether this share of the header's validity has passed since it was read."""
-        moment, validity = time.monotonic(), self.backend.header_validity
-        age = moment - self.header.checked_at
-        return moment > self.expiry.trusted_until or (
-            validity is not None and age > share * validity
-        )
+        moment, backend = time.monotonic(), self.backend
+        is_old = moment - self.header.checked_at > share * backend.header_validity
+        return moment > self.expiry.trusted_until or (is_old and backend.is_shared)
 
     def current(self, ns: str, id: str | None, known: bool = False) -> Steps[Entry | None]:
         """A visible entry as it is now, by default the latest; `known` if that was just read."""
@@ -336,4 +334,3 @@ class ThreadReader:
                 top = latest.id if latest else ""
                 ids = (id for id in (cache.checked, *checked) if id <= top)
                 cache.checked = max(ids, default=top)
-        self.grew()

@@ -36,7 +36,7 @@ from langgraph_nappai.format.records import FORMAT, ROOT, Place, Record, Writes,
 from langgraph_nappai.format.values import Value
 
 _CHILDREN_REMEMBERED = 16
-_CACHED_ROOT_ENTRIES = 8
+_CACHED_ROOT_ENTRIES = 6
 
 
 class NewRow(NamedTuple):
@@ -83,11 +83,11 @@ class ThreadLog(ThreadReader):
             self.stamp = max(least, self.stamp + 1)
             return self.stamp
 
-    def share(self, values: Iterable[Value], cipher: Cipher, generation: int) -> Steps[None]:
+    def share(self, values: list[Value], cipher: Cipher, generation: int) -> Steps[None]:
         """Let new values share the chunks of these, which were visible in that generation."""
-        if with_chunks := [value for value in values if value.tips]:
-            yield from self.load_chunks(with_chunks, cipher)
-            self.chunks.trust(tips_of(with_chunks), generation)
+        if tips := tips_of(values):
+            yield from self.load_chunks(values, cipher)
+            self.chunks.trust(tips, generation)
 
     def add_checkpoint(
         self,
@@ -106,25 +106,34 @@ class ThreadLog(ThreadReader):
         sets_fence = fence is not None and fence != header.fence
         at = header.tick(header.clock + 1000 if sets_fence else 0)
         rows = [NewRow(ns, record.id, RECORD, record.pack(), record)]
-        rows += [NewRow(ROOT, id, HIDDEN) for id in hide]
-        changes: list[Change] = []
+        if hide:
+            rows += [NewRow(ROOT, id, HIDDEN) for id in hide]
+        notes = []
         if record.caller and not (parent and parent.caller == record.caller):
             rows.append(NewRow(*record.caller, CHILD + ns))
         elif ns != ROOT and not record.caller:
-            changes.append(header_row(at, CHILD + ns, "", life))
+            notes.append(header_row(at, CHILD + ns, "", life))
         if fence and sets_fence:
-            changes.append(header_row(at, FENCE, " ".join(map(str, fence)), life))
+            notes.append(header_row(at, FENCE, " ".join(map(str, fence)), life))
+        changes: list[Change] = [*notes]
         moves_head = before is None or record.id > before.id
         if moves_head or not header.format:
             changes.append(Summary(at, record.stamp, record.scheduled or ns != ROOT, life))
-        writing = self._append(at, rows, list(record.values()), changes, cipher, parent)
+        writing = self._append(at, rows, record.values(), changes, cipher, parent)
         if record.run_id and not (parent and parent.run_id == record.run_id):
             entries = [index.run_entry(self.thread_id, ns, record.run_id)]
             writing = self._indexed(at, entries, writing, first=False)
         yield from writing
+        for note in notes:
+            header.learn(note.part, note.note or "", at)
         if cut != header.cut and parent and record.delta_depths:
             yield from self._withdraw_if_orphaned(ns, record, parent)
-        if moves_head and before and (answered := index.status_entries(self.thread_id, before)):
+        if (
+            moves_head
+            and before
+            and before.writes
+            and (answered := index.status_entries(self.thread_id, before))
+        ):
             with suppress(StorageError):  # the checkpoint is stored, and a listing checks anyway
                 yield from self.backend.write_index(header.tick(), 0, [], answered)
 
@@ -140,7 +149,6 @@ class ThreadLog(ThreadReader):
             return self._indexed(at, [index.status_entry(self.thread_id, writes)], writing, True)
         # The put waits for a delta channel's writes, so those cannot wait for the put.
         may_wait = put_follows and head is not None and not (writes.stopped or head.delta_depths)
-        may_wait &= self.backend.is_shared
         return self._append(at, rows, values, [], cipher, None, may_wait)
 
     def set_note(self, part: str, note: str) -> Steps[None]:
@@ -214,16 +222,39 @@ class ThreadLog(ThreadReader):
         parent: Record | None,
         may_wait: bool = False,
     ) -> Steps[None]:
-        header, life, began = self.header, self.expiry.life, time.monotonic()
-        if self.backend.is_shared:
-            _check_size(values)
-        tips, is_new, notes = tips_of(values), not header.format, changes.copy()
-        changes += [Put(at, CHECKPOINTS + r[0], r[1], r[2], None, r[3], life) for r in rows]
-        changes += self.expiry.rows_for_write(at, header.format, began)
+        """Store rows with the chunks of their values and with `changes`, and cache them."""
+        header, expiry, began = self.header, self.expiry, time.monotonic()
+        tips, is_new, life = tips_of(values), not header.format, expiry.life
+        for ns, id, part, body, _ in rows:
+            changes.append(Put(at, CHECKPOINTS + ns, id, part, None, body, life))
+        if life or header.format != FORMAT:
+            changes += expiry.rows_for_write(at, header.format, began)
         with self.guard:
             cache, cut, generation = self.entries, header.cut, self.chunks.generation
-            chunks = list(self.chunks.unsent(tips, self.chunks.stored, cipher, at, life))
-        if chunks and sum(map(size_of, chunks)) > layout.BATCH_BYTES // 2:
+            chunks = self.chunks.unsent(tips, self.chunks.stored, cipher, at, life) if tips else []
+        if self.backend.is_shared:
+            _check_size(values)
+            yield from self._send_shared(rows, changes, chunks, may_wait)
+        else:
+            yield from self.write(chunks + changes)
+        with self.guard:
+            header.format = FORMAT
+            self._own_writes += 1
+            if life or is_new:
+                expiry.written(began, all_rows=is_new)
+            if tips:
+                self.chunks.trust(tips, generation)
+            if cache is self.entries:
+                self._cache(rows)
+        if cache is not self.entries or cache.floor is None:
+            yield from self.refresh()
+        if cut != header.cut and tips:
+            yield from self._resend(tips, rows[0].ns, parent, cipher)
+
+    def _send_shared(
+        self, rows: list[NewRow], changes: list[Change], chunks: list[Change], may_wait: bool
+    ) -> Steps[None]:
+        if sum(map(size_of, chunks)) > layout.BATCH_BYTES // 2:
             yield from self.write_all(chunks)
         else:
             changes += chunks
@@ -232,20 +263,8 @@ class ThreadLog(ThreadReader):
         self._sending |= keys
         try:
             yield from write(changes, self._send)
-            with self.guard:
-                header.format = FORMAT
-                self.expiry.written(began, all_rows=is_new)
-                self.chunks.trust(tips, generation)
-                for note in notes:
-                    if isinstance(note, Put):
-                        header.learn(note.part, note.note or "", at)
-                self._cache(rows, cache is self.entries)
         finally:
             self._sending -= keys
-        if cache is not self.entries or cache.floor is None:
-            yield from self.refresh()
-        if cut != header.cut and tips:
-            yield from self._resend(tips, rows[0].ns, parent, cipher)
 
     def write(self, changes: list[Change]) -> Steps[None]:
         """Shared storage ignores a write that crosses an erase. In RAM, the two cannot cross."""
@@ -260,33 +279,28 @@ class ThreadLog(ThreadReader):
 
     def _send(self, changes: list[Change]) -> Steps[None]:
         """Write a batch, and see to it that the header is valid when it has landed."""
-        began, validity = time.monotonic(), self.backend.header_validity
-        writing = self.write(changes)
-        if validity and self.is_stale(0.5) and not self._is_slow:
+        began, writing = time.monotonic(), self.write(changes)
+        if self.is_stale(0.5) and not self._is_slow:
             yield from together([writing, self.refresh()])
         else:
             yield from writing
-        self._is_slow = time.monotonic() - began > (validity or 0)
-        if self.gone or (validity is not None and self.is_stale()):
+        self._is_slow = time.monotonic() - began > self.backend.header_validity
+        if self.gone or self.is_stale():
             yield from self.refresh()
 
-    def _cache(self, rows: list[NewRow], is_current: bool) -> None:
-        self._own_writes += 1
-        if is_current:
-            for row in rows:
-                self.entries.add(*row)
-            if rows[0].ns == ROOT and rows[0].part == RECORD:
-                self._note_head(self.entries, [])
-                self._trim()
-        self.grew()
-
-    def _trim(self) -> None:
-        if head := self.head:
-            # Where a read costs a request, the ancestors that delta channels replay are kept too.
-            depths = head.delta_depths if self.backend.is_shared else None
-            count = _CACHED_ROOT_ENTRIES + max(depths.values()) if depths else _CACHED_ROOT_ENTRIES
-            self.entries.trim(head.id, None if self._caches_all else count)
-            self.chunks.trim(tips_of(head.values()))
+    def _cache(self, rows: list[NewRow]) -> None:
+        cache = self.entries
+        for row in rows:
+            cache.add(*row)
+        if rows[0].part == RECORD and rows[0].ns == ROOT and cache.floor is not None:
+            latest = cache.latest()
+            self.head = head = latest and latest.record
+            if head:
+                # Where a read costs a request, the ancestors that delta channels replay stay too.
+                depths = head.delta_depths if self.backend.is_shared else None
+                count = _CACHED_ROOT_ENTRIES + (max(depths.values()) if depths else 0)
+                cache.trim(head.id, None if self._caches_all else count)
+                self.chunks.trim(head)
 
     def _resend(
         self, tips: list[Tip], ns: str, parent: Record | None, cipher: Cipher
@@ -297,7 +311,7 @@ class ThreadLog(ThreadReader):
         stored = {tip.branch: tip.end for tip in safe if tip.branch}
         with self.guard:
             at, life = self.header.tick(), self.expiry.life
-            chunks = list(self.chunks.unsent(tips, stored, cipher, at, life))
+            chunks = self.chunks.unsent(tips, stored, cipher, at, life)
         yield from self.write_all(chunks)
 
     def _withdraw_if_orphaned(self, ns: str, record: Record, parent: Record) -> Steps[None]:
