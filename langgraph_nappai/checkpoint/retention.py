@@ -40,11 +40,16 @@ def remove_runs(log: ThreadLog, run_ids: set[str]) -> Steps[None]:
     return _remove(log, choose, None)
 
 
-def beyond_last(log: ThreadLog, count: int, new_id: str) -> Steps[list[str]]:
-    """The root checkpoints that a new one pushes out of the last `count`. Its put hides them."""
+def beyond_last(log: ThreadLog, count: int, new_id: str, ends_run: bool) -> Steps[list[Place]]:
+    """The checkpoints that a new one of the root pushes out of the last `count`."""
     entries = yield from log.scan_cached(ROOT)
-    visible = {new_id, *(entry.id for entry in entries if entry.visible)}
-    return sorted(visible, reverse=True)[count:]
+    visible = sorted({new_id, *(entry.id for entry in entries if entry.visible)}, reverse=True)
+    going = [(ROOT, id) for id in visible[count:]]
+    # A subgraph that keeps its state needs one checkpoint from before the oldest of the root's.
+    for ns in log.header.namespaces if ends_run and len(visible) >= count else ():
+        older = yield from log.scan(ns, top=visible[count - 1])
+        going += [(ns, entry.id) for entry in older if entry.visible][1:]
+    return going
 
 
 def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[None]:
@@ -62,17 +67,11 @@ def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[Non
     if sum(entry.hidden for entry in entries) < least:
         return
     count = len(_unneeded(entries, spare_from))
-    floor = min((entry.id for entry in entries if entry.visible), default="")
-
-    def choose(ns: str, visible: list[Entry]) -> list[Entry]:
-        """A subgraph that keeps its state needs one checkpoint from before the oldest root."""
-        return [e for e in visible if e.id < floor][1:] if ns in log.header.namespaces else []
-
     if count >= 2 * least or is_prompt:
         # Workers that each make only a few puts would never get to the second half.
-        yield from _remove(log, choose, spare_from)
+        yield from _remove(log, lambda *_: [], spare_from)
     elif count >= least:
-        log.removal = yield from _hide(log, choose, spare_from)
+        log.removal = yield from _hide(log, lambda *_: [], spare_from)
 
 
 def _remove(log: ThreadLog, choose: Choice, spare_from: str | None) -> Steps[None]:

@@ -67,7 +67,9 @@ def store_checkpoint(
     thread_metadata = log.head.thread_metadata if log.head and not ns else None
     if (passed or thread_metadata) and not ns:
         thread_metadata = yield from _merge_metadata(codec, log, thread_metadata, passed)
-    hide = (yield from retention.beyond_last(log, keep_last, id)) if keep_last else ()
+    scheduled, hide = has_work(checkpoint["channel_values"]), []
+    if keep_last:
+        hide = yield from retention.beyond_last(log, keep_last, id, not scheduled)
     fence = hold.fence(log) if hold else None
     record = Record(
         id,
@@ -79,7 +81,7 @@ def store_checkpoint(
         _delta_depths(metadata, parent, channels),
         caller,
         None if run_id is None else str(run_id),
-        has_work(checkpoint["channel_values"]),
+        scheduled,
         thread_metadata,
         fence and fence.grant,
         fence.stamp if fence else 0,

@@ -96,9 +96,9 @@ class ThreadLog(ThreadReader):
         parent: Record | None,
         cipher: Cipher,
         fence: Fence | None,
-        hide: Sequence[str],
+        hide: Sequence[Place],
     ) -> Steps[None]:
-        """Store a record, and with it hide the root checkpoints in `hide`."""
+        """Store a record, and with it hide the checkpoints in `hide`."""
         header, life, cut = self.header, self.expiry.life, self.header.cut
         with self.guard:
             before = self.entries.latest(ns)
@@ -107,7 +107,7 @@ class ThreadLog(ThreadReader):
         at = header.tick(header.clock + 1000 if sets_fence else 0)
         rows = [NewRow(ns, record.id, RECORD, record.pack(), record)]
         if hide:
-            rows += [NewRow(ROOT, id, HIDDEN) for id in hide]
+            rows += [NewRow(*place, HIDDEN) for place in hide]
         notes = []
         if record.caller and not (parent and parent.caller == record.caller):
             rows.append(NewRow(*record.caller, CHILD + ns))
@@ -291,7 +291,8 @@ class ThreadLog(ThreadReader):
     def _cache(self, rows: list[NewRow]) -> None:
         cache = self.entries
         for row in rows:
-            cache.add(*row)
+            if row.part != HIDDEN or row.ns == ROOT or cache.get(row.ns, row.id):
+                cache.add(*row)
         if rows[0].part == RECORD and rows[0].ns == ROOT and cache.floor is not None:
             latest = cache.latest()
             self.head = head = latest and latest.record
