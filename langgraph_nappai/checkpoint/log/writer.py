@@ -292,7 +292,10 @@ class ThreadLog(ThreadReader):
         cache = self.entries
         for row in rows:
             if row.part != HIDDEN or row.ns == ROOT or cache.get(row.ns, row.id):
-                cache.add(*row)
+                entry = cache.add(*row)
+                # A later holder's fence may have been read while this row was on its way.
+                if self.header.fence and row.ns == ROOT:
+                    self._apply_fence([entry])
         if rows[0].part == RECORD and rows[0].ns == ROOT and cache.floor is not None:
             latest = cache.latest()
             self.head = head = latest and latest.record
