@@ -60,9 +60,7 @@ def collect(log: ThreadLog, record: Record, spare_from: str | None) -> Steps[Non
             yield from _drop(log, removal, spare_from)
         return
     entries = yield from log.scan_cached(ROOT)
-    # Every run tidies up after itself in RAM, where that costs no request. So does one with a
-    # subgraph that keeps its state, as no put hides that subgraph's old checkpoints.
-    is_prompt = not log.backend.is_shared or bool(log.header.namespaces)
+    is_prompt = not log.backend.is_shared  # in RAM this costs no request, so every run tidies up
     least = 1 if is_prompt and not record.scheduled else _DROPPED_AT_ONCE
     if sum(entry.hidden for entry in entries) < least:
         return
