@@ -158,12 +158,13 @@ def promise() -> Future[Any]:
 
 def outcome(future: Future[T], timeout: float | None = None) -> Steps[T]:
     """Wait for a future, and return its result."""
-    if not future.done():
-        yield Wait(
-            lambda: future.result(timeout),
-            lambda: asyncio.wait_for(asyncio.wrap_future(future), timeout),
-        )
-    return future.result()
+    if future.done():
+        return future.result()
+    result: T = yield Wait(
+        lambda: future.result(timeout),
+        lambda: asyncio.wait_for(asyncio.wrap_future(future), timeout),
+    )
+    return result
 
 
 def in_thread(call: Callable[[], T]) -> Future[T]:

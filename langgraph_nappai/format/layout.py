@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
 # Sections. Those below STATES hold checkpoints and their chunks.
 CHECKPOINTS, CHUNKS, STATES, STATE_CHUNKS = "c", "p", "s", "v"
 # The header sorts ahead of the root's checkpoints, so one read gets both.
@@ -25,3 +30,18 @@ BATCH_BYTES = 256 * 1024
 
 def chunk_id(end: int) -> str:
     return f"{end:010x}"
+
+
+def in_batches(rows: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Split rows, in order, into batches that any server takes."""
+    batch: list[T] = []
+    total = 0
+    for row in rows:
+        size = 100 + size_of(row)  # its key, and the server's own overhead
+        if batch and total + size > BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch.append(row)
+        total += size
+    if batch:
+        yield batch

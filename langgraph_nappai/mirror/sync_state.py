@@ -1,4 +1,4 @@
-"""What this process has_row of one transcript, and the writes that sync it with a graph's state.
+"""What this process knows of one transcript, and the writes that sync it with a graph's state.
 
 A transcript only grows, and an edit rewrites a row in its place. While a graph only appends, its
 state is the rows in order. When it removes or moves a message, that row gets a *mark*: a row of
@@ -37,7 +37,7 @@ class TrackedRow:
     digest: bytes
     place: int | None  # orders the state; None when the message is not in it
     # A summary lives in its mark alone. It counts only while the row that it follows exists,
-    # because langchain-community's `clear()` removes rows and has_row nothing of marks.
+    # because langchain-community's `clear()` removes rows and knows nothing of marks.
     follows: str | None = None
     marked: bool = False
 

@@ -65,8 +65,7 @@ def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
 
     def never_ready(future):
         """An answer that has come already would hide that the call waits for it."""
-        if not future.done() or not isinstance(future.result(), database._Link):
-            yield Wait(lambda: sent_by_then.append(len(requests)), None)
+        yield Wait(lambda: sent_by_then.append(len(requests)), None)
         return (yield from outcome(future))
 
     monkeypatch.setattr(database, "outcome", never_ready)

@@ -14,6 +14,7 @@ from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.layout import in_batches
 from langgraph_nappai.history.backend import MARKS_OUTLIVE, Change, ChatBackend, Row
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.history.rows import row_id
@@ -99,7 +100,7 @@ class CassandraChatBackend(ChatBackend):
         for row in (*change.added, *change.edited):
             # An unset ttl leaves the table's default_time_to_live in force.
             calls.append((PUT_ROW, (session, *row, self._ttl or UNSET_VALUE)))
-        for batch in db.in_batches(calls):
+        for batch in in_batches(calls, db.size_of):
             yield from self._database.write(batch)
 
     def clear(self, session: str, at: int) -> Steps[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from cassandra.query import UNSET_VALUE
 
 from langgraph_nappai.backends.cassandra import index, thread_list
-from langgraph_nappai.backends.cassandra.connection.database import Call, Database, in_batches
+from langgraph_nappai.backends.cassandra.connection.database import Call, Database, size_of
 from langgraph_nappai.backends.cassandra.connection.schema import Table
 from langgraph_nappai.checkpoint.log.backend import (
     SHARED,
@@ -25,6 +25,7 @@ from langgraph_nappai.checkpoint.log.backend import (
 )
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.layout import in_batches
 
 _LARGEST_ROW = 4 * 1024 * 1024
 _LONGEST_SECTION = 16_001
@@ -121,7 +122,7 @@ class CassandraBackend(Backend):
             rows, cursor = yield from self.read(owner, section, top, "", 64, cursor)
             # Only just above the old timestamp, so that a removal since then stands.
             puts = (Put(r.at + 1, section, r.id, r.part, r.note, r.body, life) for r in rows)
-            for batch in in_batches(call for put in puts for call in _calls(owner, put)):
+            for batch in in_batches((call for put in puts for call in _calls(owner, put)), size_of):
                 yield from self._database.write(batch)
             if cursor is None:
                 return

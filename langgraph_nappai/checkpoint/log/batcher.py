@@ -6,13 +6,12 @@ A request or a commit costs far more than one more row in it does.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
 from langgraph_nappai.checkpoint.log.backend import Change, Put
 from langgraph_nappai.core.steps import Steps, outcome, promise
-from langgraph_nappai.format.layout import BATCH_BYTES
 
 Send = Callable[[list[Change]], Steps[None]]
 
@@ -22,22 +21,7 @@ _LARGEST_WAITING = 20_000  # bytes
 
 
 def size_of(change: Change) -> int:
-    return 100 + (len(change.body or b"") if isinstance(change, Put) else 0)
-
-
-def in_batches(changes: Iterable[Change]) -> Iterator[list[Change]]:
-    """Split changes, in order, into batches that any server takes."""
-    batch: list[Change] = []
-    total = 0
-    for change in changes:
-        size = size_of(change)
-        if batch and total + size > BATCH_BYTES:
-            yield batch
-            batch, total = [], 0
-        batch.append(change)
-        total += size
-    if batch:
-        yield batch
+    return len(change.body or b"") if isinstance(change, Put) else 0
 
 
 class WriteBatcher:

@@ -24,7 +24,7 @@ from langgraph_nappai.checkpoint.log.backend import (
     Put,
     Summary,
 )
-from langgraph_nappai.checkpoint.log.batcher import WriteBatcher, in_batches, size_of
+from langgraph_nappai.checkpoint.log.batcher import WriteBatcher, size_of
 from langgraph_nappai.checkpoint.log.header import Fence, header_row
 from langgraph_nappai.checkpoint.log.reader import ThreadReader
 from langgraph_nappai.core.errors import OutdatedError, StorageError
@@ -163,7 +163,7 @@ class ThreadLog(ThreadReader):
         note = " ".join([os.urandom(6).hex(), *[*kept_children, *earlier][:_CHILDREN_REMEMBERED]])
         announcement = header_row(at, CUT, note, self.expiry.life)
         try:
-            for batch in list(in_batches(changes)) or [[]]:
+            for batch in list(layout.in_batches(changes, size_of)) or [[]]:
                 yield from self.write([*batch, announcement])
         finally:
             with self.guard:  # a write must not find the new note beside the old trust
@@ -275,7 +275,7 @@ class ThreadLog(ThreadReader):
 
     def write_all(self, changes: Iterable[Change]) -> Steps[None]:
         """Write any amount, in no particular order."""
-        yield from together((self.write(b) for b in in_batches(changes)), 4)
+        yield from together((self.write(b) for b in layout.in_batches(changes, size_of)), 4)
 
     def _send(self, changes: list[Change]) -> Steps[None]:
         """Write a batch, and see to it that the header is valid when it has landed."""

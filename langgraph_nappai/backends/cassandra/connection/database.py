@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -27,7 +27,6 @@ from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import ticks_at
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, in_thread, outcome, promise, sleep
-from langgraph_nappai.format.layout import BATCH_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -58,22 +57,7 @@ def about_tombstones(message: str | BaseException) -> bool:
 
 
 def size_of(call: Call) -> int:
-    return 100 + sum(len(value) for value in call[1] if isinstance(value, (str, bytes)))
-
-
-def in_batches(calls: Iterable[Call]) -> Iterator[list[Call]]:
-    """Split calls, in order, into batches that any server takes."""
-    batch: list[Call] = []
-    total = 0
-    for call in calls:
-        size = size_of(call)
-        if batch and total + size > BATCH_BYTES:
-            yield batch
-            batch, total = [], 0
-        batch.append(call)
-        total += size
-    if batch:
-        yield batch
+    return sum(len(value) for value in call[1] if isinstance(value, (str, bytes)))
 
 
 @dataclass
@@ -121,6 +105,7 @@ class Database:
         self._guard = threading.Lock()
         self._pid = os.getpid()
         self._opening: Future[_Connected] | None = None
+        self._connected: _Connected | None = None
         self._closed = False
         self._silent_node: Any = None  # the last on which a conditional write timed out
         self._caps_ttl = False  # the server has refused an expiry after 2038
@@ -136,7 +121,7 @@ class Database:
 
     def server_time(self) -> Steps[int]:
         """Microseconds since 1970 on the server's clock. This sends no request."""
-        connected = yield from outcome(self._connect())
+        connected = self._ready() or (yield from outcome(self._connect()))
         return connected.time_at_zero + time.monotonic_ns() // 1000
 
     def query(
@@ -192,7 +177,7 @@ class Database:
         cursor: bytes | None,
         all_replicas: bool = False,
     ) -> Steps[driver.Page]:
-        connected = yield from outcome(self._connect())
+        connected = self._ready() or (yield from outcome(self._connect()))
         pause = 0.005
         while True:
             capped = self._caps_ttl
@@ -242,12 +227,17 @@ class Database:
         others = [host for host in hosts if host != silent and host.datacenter == silent.datacenter]
         return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
 
+    def _ready(self) -> _Connected | None:
+        """The open connection, without the locks that asking its future would take."""
+        return self._connected if self._pid == os.getpid() and not self._closed else None
+
     def _connect(self) -> Future[_Connected]:
         """Connect on first use, and again after a fork or a failure to connect."""
         if self._pid != os.getpid():
             if not isinstance(self._source, CassandraCredential):
                 raise StorageError("a Session does not survive a fork; pass a CassandraCredential")
-            self._guard, self._opening, self._pid = threading.Lock(), None, os.getpid()
+            self._opening = self._connected = None
+            self._guard, self._pid = threading.Lock(), os.getpid()
         with self._guard:
             if self._closed:
                 raise StorageError(_CLOSED)
@@ -267,7 +257,8 @@ class Database:
             if keyspace is None:
                 raise StorageError("no keyspace was given, and the bundle names none")
             self.keyspace = schema.clean_name(f'"{keyspace}"', "keyspace")
-            return self._set_up(driver.SharedSession.of(session), keyspace)
+            self._connected = self._set_up(driver.SharedSession.of(session), keyspace)
+            return self._connected
         except Exception as error:
             if session is not self._source:
                 disconnect(session)
