@@ -86,11 +86,15 @@ def store_checkpoint(
         fence and fence.grant,
         fence.stamp if fence else 0,
     )
-    yield from log.add_checkpoint(ns, record, parent, codec.cipher, fence, hide)
+    # A run moves its thread up the list as it begins and ends, and once a second in between.
+    relists = run is None or not (scheduled or ns) or record.stamp > run.listed_at + 10**6
+    yield from log.add_checkpoint(ns, record, parent, codec.cipher, fence, hide, relists)
     if hold:
         hold.fence(log)  # a write that was held up for long must not pass for stored
     if run is not None:
         run.has_begun, run.log = True, None
+        if relists:
+            run.listed_at = record.stamp if scheduled or ns else 0
     return record, appended
 
 

@@ -20,6 +20,7 @@ from langgraph_nappai.backends.sqlite.database import (
 )
 from langgraph_nappai.checkpoint.log.backend import (
     SHARED,
+    THREAD,
     Backend,
     Change,
     Delete,
@@ -28,6 +29,7 @@ from langgraph_nappai.checkpoint.log.backend import (
     Listed,
     Put,
     Row,
+    Summary,
 )
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
 from langgraph_nappai.checkpointer import Checkpointer
@@ -45,8 +47,17 @@ _TABLES = {
     "nappai_erasures": "at INTEGER, owner TEXT, below TEXT, UNIQUE (owner, below)",
     "nappai_leases": "name TEXT UNIQUE, holder TEXT",
 }
-_BY_STAMP = "nappai_threads_stamp ON nappai_threads (stamp, thread_id)"
-SCHEMA = Schema("checkpoints", 1, _TABLES, (_BY_STAMP,))
+_IGNORE_ERASED = (
+    "CREATE TRIGGER IF NOT EXISTS {0}_erased BEFORE INSERT ON {0} BEGIN SELECT RAISE(IGNORE) "
+    f"FROM nappai_erasures WHERE at >= new.at AND {LIVE} AND {{1}}; END"
+)
+_OTHERS = (
+    "CREATE INDEX IF NOT EXISTS nappai_threads_stamp ON nappai_threads (stamp, thread_id)",
+    _IGNORE_ERASED.format("nappai_rows", "owner = new.owner AND below > new.section"),
+    _IGNORE_ERASED.format("nappai_threads", f"owner = '{THREAD}' || new.thread_id"),
+)
+SCHEMA = Schema("checkpoints", 1, _TABLES, _OTHERS)
+_ROWS_PER_STATEMENT = 50
 
 _KEYS = f"id, part, note, round(expires - {NOW}, 3), at"
 _SECTION = f"FROM nappai_rows WHERE owner = ? AND section = ? AND id >= ? AND {LIVE}"
@@ -62,9 +73,7 @@ LIST_THREADS = (
     f"WHERE (stamp, thread_id) < (?, ?) AND {LIVE} ORDER BY stamp DESC, thread_id DESC LIMIT ?"
 )
 READ_INDEX = f"SELECT at, stamp, thread_id, detail FROM nappai_index WHERE name = ? AND {LIVE}"
-READ_ERASURES = f"SELECT at, below FROM nappai_erasures WHERE owner = ? AND {LIVE}"
 READ_LEASE = f"SELECT holder, expires - {NOW} FROM nappai_leases WHERE name = ? AND {LIVE}"
-PUT = upsert("nappai_rows", "owner, section, id, part", "note", "body")
 PUT_SUMMARY = upsert("nappai_threads", "thread_id", "stamp", "unfinished")
 PUT_ENTRY = upsert("nappai_index", "name, stamp, thread_id, detail")
 PUT_ERASURE = upsert("nappai_erasures", "owner, below")
@@ -168,12 +177,14 @@ def _checked(owner: str) -> str:
 
 
 def _apply(db: Connection, owner: str, changes: Sequence[Change]) -> None:
-    erasures = db.execute(READ_ERASURES, [owner]).fetchall()
+    # Each statement gives up the interpreter's lock, which is slow to get back while a graph runs.
+    puts = [(c.life, c.at, owner, *c[1:6]) for c in changes if isinstance(c, Put)]
+    for start in range(0, len(puts), _ROWS_PER_STATEMENT):
+        some = puts[start : start + _ROWS_PER_STATEMENT]
+        sql = upsert("nappai_rows", "owner, section, id, part", "note", "body", rows=len(some))
+        db.execute(sql, [value for put in some for value in put])
     for change in changes:
-        if isinstance(change, Put):
-            if not any(change.at <= at and change.section < below for at, below in erasures):
-                db.execute(PUT, (change.life, change.at, owner, *change[1:6]))
-        elif isinstance(change, Delete):
+        if isinstance(change, Delete):
             values = [one for one in change[1:4] if one is not None]
             terms = ("section = ?", "id <= ?" if change.and_below else "id = ?", "part = ?")
             db.execute(DELETE + " AND ".join(terms[: len(values)]), (change.at, owner, *values))
@@ -181,11 +192,10 @@ def _apply(db: Connection, owner: str, changes: Sequence[Change]) -> None:
             db.execute(DELETE + "section < ?", (change.at, owner, change.below))
             db.execute(DELETE_SUMMARY, (change.at, owner[1:]))
             db.execute(PUT_ERASURE, (MARKER_LIFE, change.at, owner, change.below))
-            erasures.append(change)
-        elif not change.stamp:
-            db.execute(DELETE_SUMMARY, (change.at, owner[1:]))
-        elif not any(change.at <= at for at, _ in erasures):
+        elif isinstance(change, Summary) and change.stamp:
             db.execute(PUT_SUMMARY, (change.life, change.at, owner[1:], *change[1:3]))
+        elif isinstance(change, Summary):
+            db.execute(DELETE_SUMMARY, (change.at, owner[1:]))
 
 
 class SqliteCheckpointer(Checkpointer):

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -40,15 +40,16 @@ class Schema(NamedTuple):
     name: str
     version: int
     tables: Mapping[str, str]  # the columns and keys of each, apart from `expires`
-    indexes: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()  # statements that create indexes and triggers
 
 
-def upsert(table: str, key: str, *others: str) -> str:
+@cache
+def upsert(table: str, key: str, *others: str, rows: int = 1) -> str:
     """Takes a life, a timestamp, the key and the other columns. The later timestamp stands."""
-    marks = ", ?" * (2 + key.count(",") + len(others))
+    values = ", ".join([f"({EXPIRY}{', ?' * (2 + key.count(',') + len(others))})"] * rows)
     updates = ", ".join(f"{column} = excluded.{column}" for column in ("expires", "at", *others))
     return (
-        f"INSERT INTO {table} VALUES ({EXPIRY}{marks}) "
+        f"INSERT INTO {table} VALUES {values} "
         f"ON CONFLICT ({key}) DO UPDATE SET {updates} WHERE at <= excluded.at OR NOT {LIVE}"
     )
 
@@ -176,7 +177,7 @@ class Database:
         return bool(versions) and names >= self._schema.tables.keys()
 
     def _create_tables(self, db: sqlite3.Connection) -> None:
-        name, version, tables, indexes = self._schema
+        name, version, tables, others = self._schema
         with db:
             db.execute("BEGIN IMMEDIATE")
             if self._is_current(db):  # another process was first
@@ -184,9 +185,10 @@ class Database:
             db.execute(f"CREATE TABLE IF NOT EXISTS {_VERSIONS}")
             for table, columns in tables.items():
                 db.execute(f"CREATE TABLE IF NOT EXISTS {table} (expires REAL, {columns})")
-            expiring = [f"{t}_expires ON {t} (expires) WHERE expires IS NOT NULL" for t in tables]
-            for index in (*indexes, *expiring):
-                db.execute(f"CREATE INDEX IF NOT EXISTS {index}")
+                expiring = f"{table}_expires ON {table} (expires) WHERE expires IS NOT NULL"
+                db.execute(f"CREATE INDEX IF NOT EXISTS {expiring}")
+            for statement in others:
+                db.execute(statement)
             row = (name, version, os.urandom(12).hex())
             db.execute("REPLACE INTO nappai_schema VALUES (?, ?, ?)", row)
 

@@ -97,6 +97,7 @@ class ThreadLog(ThreadReader):
         cipher: Cipher,
         fence: Fence | None,
         hide: Sequence[Place],
+        relists: bool,
     ) -> Steps[None]:
         """Store a record, and with it hide the checkpoints in `hide`."""
         header, life, cut = self.header, self.expiry.life, self.header.cut
@@ -117,7 +118,7 @@ class ThreadLog(ThreadReader):
             notes.append(header_row(at, FENCE, " ".join(map(str, fence)), life))
         changes: list[Change] = [*notes]
         moves_head = before is None or record.id > before.id
-        if moves_head or not header.format:
+        if (moves_head and relists) or not header.format:
             changes.append(Summary(at, record.stamp, record.scheduled or ns != ROOT, life))
         writing = self._append(at, rows, record.values(), changes, cipher, parent)
         if record.run_id and not (parent and parent.run_id == record.run_id):
