@@ -194,20 +194,23 @@ class Chunker:
             cut = _header_size(data) - slices[0].at
             slices = [Slice(_header_size(data), size - cut, branch, start + cut), *slices[1:]]
         complete: list[Slice] = []
+        new = bytearray()  # all gaps share a chunk, so that scattered edits make no small ones
         is_small = len(data) - sum(one.size for one in slices) <= inline
         at = _header_size(data)
         for following in (*slices, None):
             stop = following.at if following else len(data) - _MARGIN
-            if stop - at >= self._smallest and not is_small:
+            if stop - at >= SHORTEST_SLICE and not is_small:
                 home = home or Branch(
                     _chain_prefix(target.channel) + os.urandom(6).hex(), self._cipher is not None
                 )
-                _extend(complete, Slice(at, stop - at, home, len(home.data)))
-                for start in range(at, stop, LARGEST_CHUNK):
-                    home.append(data[start : min(start + LARGEST_CHUNK, stop)])
+                _extend(complete, Slice(at, stop - at, home, len(home.data) + len(new)))
+                new += memoryview(data)[at:stop]
             if following:
                 _extend(complete, following)
                 at = following.stop
+        if home:
+            for start in range(0, len(new), LARGEST_CHUNK):
+                home.append(bytes(new[start : start + LARGEST_CHUNK]))
         return self._value(type_, data, complete)
 
     def _value(self, type_: str, data: bytes, slices: list[Slice]) -> Value:
