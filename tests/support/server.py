@@ -80,15 +80,25 @@ def create_keyspace(session, name, replicas=1):
     session.execute(f"CREATE KEYSPACE IF NOT EXISTS {name} WITH replication = {replication}")
 
 
+class Loopback:
+    def address(self, node):
+        return f"127.0.0.{node}"
+
+    def beside(self, node):
+        """What to put before a command so that it runs on this node's part of the network."""
+        return []
+
+
 class Servers:
     """`secure` demands a password and mutual TLS. `durable` nodes lose nothing when killed.
 
     `settings` are further entries of each node's cassandra.yaml.
     """
 
-    def __init__(self, nodes=1, secure=False, durable=False, settings=None):
+    def __init__(self, nodes=1, secure=False, durable=False, settings=None, network=None):
         self.nodes, self.secure, self.durable = nodes, secure, durable
         self.settings = settings or {}
+        self.network = network or Loopback()
         self.port, self._gossip_port = free_port(), free_port()
         self._processes = {}
 
@@ -112,7 +122,7 @@ class Servers:
         shutil.rmtree(self.folder)
 
     def credential(self, **overrides):
-        given = {"contact_points": [f"127.0.0.{n + 1}:{self.port}" for n in range(self.nodes)]}
+        given = {"contact_points": [self._contact_point(n + 1) for n in range(self.nodes)]}
         if self.secure:
             given |= {
                 "username": "cassandra",
@@ -127,10 +137,11 @@ class Servers:
         home = self.folder / f"node{node}"
         home.mkdir(exist_ok=True)
         (home / "cassandra.yaml").write_text(json.dumps(self._settings(node)))
+        command = [*self.network.beside(node), *self._command(home)]
         with (home / "log").open("ab") as log:
-            process = subprocess.Popen(self._command(home), stdout=log, stderr=log, cwd=home)
+            process = subprocess.Popen(command, stdout=log, stderr=log, cwd=home)
         self._processes[node] = process
-        credential = self.credential(contact_points=f"127.0.0.{node}:{self.port}")
+        credential = self.credential(contact_points=self._contact_point(node))
         deadline = time.monotonic() + 180
         logging.disable(logging.ERROR)  # the driver reports each try
         try:
@@ -153,8 +164,11 @@ class Servers:
     def thaw(self, node):
         self._processes[node].send_signal(signal.SIGCONT)
 
+    def _contact_point(self, node):
+        return f"{self.network.address(node)}:{self.port}"
+
     def _settings(self, node):
-        seeds = [{"seeds": f"127.0.0.1:{self._gossip_port}"}]
+        seeds = [{"seeds": f"{self.network.address(1)}:{self._gossip_port}"}]
         settings = {
             "cluster_name": "nappai",
             "num_tokens": 1,
@@ -169,8 +183,8 @@ class Servers:
                     "parameters": seeds,
                 }
             ],
-            "listen_address": f"127.0.0.{node}",
-            "rpc_address": f"127.0.0.{node}",
+            "listen_address": self.network.address(node),
+            "rpc_address": self.network.address(node),
             "storage_port": self._gossip_port,
             "native_transport_port": self.port,
             "crypto_provider": [{"class_name": "org.apache.cassandra.security.JREProvider"}],

@@ -1,17 +1,25 @@
-"""A chat with approvals, in which a message's text and place both follow from its id."""
+"""A chat with approvals, in which a message's text and place both follow from its id.
+
+On some threads a supervisor leads it, and adds messages of its own for each handoff.
+"""
 
 import contextlib
 import hashlib
+from datetime import timedelta
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import interrupt
+from langgraph_supervisor import create_supervisor
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, CassandraCredential
 
 THREADS = [f"thread-{number}" for number in range(12)]
 DELETABLE = THREADS[:3]
 PRUNABLE = THREADS[2:9]
+SUPERVISED = THREADS[2::3]
 
 
 def text_of(id):
@@ -32,9 +40,32 @@ def turn_of(id):
     return id.partition("/")[0]
 
 
-def build(saver):
+def scripted(messages):
+    """The messages that are not part of a handoff."""
+    return [one for one in messages if "/" in (one.id or "")]
+
+
+def last_turn(messages):
+    return turn_of(scripted(messages)[-1].id)
+
+
+class Supervisor(BaseChatModel):
+    _llm_type = property(lambda self: "scripted")
+
+    def bind_tools(self, tools, **kwargs):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
+        turn = last_turn(messages)
+        call = {"name": "transfer_to_clerk", "args": {}, "id": f"handoff-{turn}"}
+        is_new = isinstance(messages[-1], HumanMessage)
+        reply = AIMessage("", tool_calls=[call]) if is_new else message(turn, 3)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def build(saver, name):
     def adding(position):
-        return lambda state: {"messages": [message(turn_of(state["messages"][-1].id), position)]}
+        return lambda state: {"messages": [message(last_turn(state["messages"]), position)]}
 
     def approve(state):
         if state["messages"][-1].content[0] < "8":  # half of all turns
@@ -42,18 +73,27 @@ def build(saver):
 
     tools = StateGraph(MessagesState).add_sequence([approve, ("refund", adding(2))])
     steps = [("call", adding(1)), ("tools", tools.add_edge(START, "approve").compile())]
-    builder = StateGraph(MessagesState).add_sequence([*steps, ("answer", adding(3))])
+    builder, first = StateGraph(MessagesState).add_sequence(steps), "call"
+    if name in SUPERVISED:
+        clerk = builder.add_edge(START, first).compile(name="clerk")
+        builder = create_supervisor([clerk], model=Supervisor(), output_mode="full_history")
+        first = "supervisor"
+        builder.edges.remove((START, first))
+    else:
+        builder.add_node("answer", adding(3)).add_edge("tools", "answer")
     # LangGraph takes an approval of a thread that was just deleted as a start with no messages.
-    builder.add_conditional_edges(START, lambda state: "call" if state["messages"] else END)
+    builder.add_conditional_edges(START, lambda state: first if state["messages"] else END)
     return builder.compile(checkpointer=saver)
 
 
 @contextlib.contextmanager
 def connected(with_history=True):
-    """A checkpointer and its chat memory, both with default settings."""
+    """A checkpointer and its chat memory, with the settings that docs/production.md recommends."""
     credential = CassandraCredential.from_env()
     with (
-        CassandraChatMemory(credential) as memory,
-        CassandraCheckpointer(credential, history=memory if with_history else None) as saver,
+        CassandraChatMemory(credential, ttl=timedelta(days=90)) as memory,
+        CassandraCheckpointer(
+            credential, history=memory if with_history else None, ttl=timedelta(days=7)
+        ) as saver,
     ):
         yield saver, memory

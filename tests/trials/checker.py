@@ -3,6 +3,7 @@
 It prints one line for each broken promise, so nothing if all is well.
 """
 
+import itertools
 import math
 import sys
 
@@ -13,13 +14,19 @@ from tests.trials import chat, journal
 
 def flaws(messages, events):
     """What is wrong with a conversation in itself."""
+    if len({message.id for message in messages}) < len(messages):
+        yield "duplicated"
+    places = [(n, one.id[-1]) for n, one in enumerate(messages) if chat.scripted([one])]
+    handoff = 2 if events and events[0].thread in chat.SUPERVISED else 0
+    for (before, _), (place, position) in itertools.pairwise(places):
+        if place - before - 1 != (handoff if position in "13" else 0):
+            yield "has a broken handoff"
+    messages = chat.scripted(messages)
     if messages and any(event.action == "delete" for event in events):
         # A turn that began while a delete was under way may have lost its first messages to it.
         first, position = messages[0].id.split("/")
         messages = [*(chat.message(first, n) for n in range(int(position))), *messages]
     ids = [message.id for message in messages]
-    if len(set(ids)) < len(ids):
-        yield "duplicated"
     turns = dict.fromkeys(map(chat.turn_of, ids))
     whole = [f"{turn}/{position}" for turn in turns for position in range(4)]
     if ids != whole[: len(ids)] or any(one.content != chat.text_of(one.id) for one in messages):
@@ -31,7 +38,8 @@ def breaches(messages, events):
     yield from flaws(messages, events)
     ids = [message.id for message in messages]
     since = max((e.ended for e in events if e.action == "delete"), default=-math.inf)
-    owed = list(dict.fromkeys(id for e in events if e.began > since for id in e.messages))
+    in_order = sorted(events, key=lambda e: e.began)  # a frozen worker reports late
+    owed = list(dict.fromkeys(id for e in in_order if e.began > since for id in e.messages))
     if set(owed) - set(ids):
         yield "lost"
     elif owed != list(dict.fromkeys(id for id in ids if id in set(owed))):
@@ -46,6 +54,16 @@ def revived(messages, events):
         yield "back after a delete"
 
 
+def agree(transcript, state, name):
+    """A delete without the lock may take a turn's first messages from the transcript."""
+    skipped = max(len(state) - len(transcript), 0) if name in chat.DELETABLE else 0
+    shown = [[(one.id, one.content) for one in some] for some in (transcript, state[skipped:])]
+    return (
+        shown[0] == shown[1]
+        and len({*map(chat.turn_of, (one.id for one in chat.scripted(state[:skipped])))}) <= 1
+    )
+
+
 def check(name, events, bare, mirrored, memory):
     # First without history=, which could hide a loss by mending it from the transcript.
     for found in bare.list(thread(name)):
@@ -55,10 +73,13 @@ def check(name, events, bare, mirrored, memory):
         messages = values.get("messages", [])
         for one in (*flaws(messages, events), *revived(messages, events)):
             yield f"checkpoint {one}"
+    transcript = memory(name).messages
     for what, saver in (("state", bare), ("state with history", mirrored)):
-        state = chat.build(saver).get_state(thread(name)).values.get("messages", [])
+        state = chat.build(saver, name).get_state(thread(name)).values.get("messages", [])
         yield from (f"{what} {one}" for one in breaches(state, events))
-    yield from (f"transcript {one}" for one in breaches(memory(name).messages, events))
+        if not agree(transcript, state, name):
+            yield f"{what} differs from the transcript"
+    yield from (f"transcript {one}" for one in breaches(transcript, events))
 
 
 def main(folder):

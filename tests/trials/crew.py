@@ -1,5 +1,6 @@
 """Starting, killing and watching the worker processes of a trial."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -14,7 +15,9 @@ PROJECT = Path(__file__).parents[2]
 
 class Crew:
     def __init__(self, keyspace, folder):
-        self._environment = os.environ | keyspace.environment()
+        self._environment = (
+            os.environ | keyspace.environment() | {"LANGGRAPH_STRICT_MSGPACK": "true"}
+        )
         self._folder = folder
         self.journals = folder / "journals"
         self.journals.mkdir()
@@ -27,15 +30,23 @@ class Crew:
         for name in list(self._workers):
             self.kill(name)
 
-    def start(self, *names):
+    def start(self, *names, prefix=()):
         for name in names:
             with (self._folder / f"{name}.log").open("a") as log:
-                self._workers[name] = self._run("worker", name, stderr=log)
+                self._workers[name] = self._run("worker", name, prefix=prefix, stderr=log)
 
     def kill(self, name):
         worker = self._workers.pop(name)
         worker.kill()
         worker.wait()
+
+    @contextlib.contextmanager
+    def frozen(self, name):
+        self._workers[name].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._workers[name].send_signal(signal.SIGCONT)
 
     def stop(self):
         for worker in self._workers.values():
@@ -71,6 +82,6 @@ class Crew:
         assert checker.returncode == 0
         return findings.splitlines()
 
-    def _run(self, module, *arguments, **options):
+    def _run(self, module, *arguments, prefix=(), **options):
         command = [sys.executable, "-m", f"tests.trials.{module}", self.journals, *arguments]
-        return subprocess.Popen(command, env=self._environment, cwd=PROJECT, **options)
+        return subprocess.Popen([*prefix, *command], env=self._environment, cwd=PROJECT, **options)

@@ -16,6 +16,7 @@ from tests.support.tables import scratch_keyspace
 from tests.trials import chat
 from tests.trials.crew import Crew
 from tests.trials.journal import Journal
+from tests.trials.network import Namespaces, best_network
 
 pytestmark = [pytest.mark.trial, pytest.mark.timeout(3600)]
 
@@ -37,30 +38,30 @@ def failures(events):
 
 
 @contextlib.contextmanager
-def phase(crew, name, may_fail=False):
+def phase(crew, name, may_fail=()):
     began = time.monotonic()
     yield
-    crew.work(10)
+    crew.work(5)
     events = crew.events(began)
     turns = [e.ended - e.began for e in events if e.action == "turn" and not e.error]
     print(f"{name}: {len(turns)} turns, slowest {max(turns):.1f} s, {len(failures(events))} failed")
     for failure in failures(events):
-        assert may_fail, failure
+        assert failure.worker in may_fail, failure
         assert failure.error.startswith("StorageError"), failure
 
 
 def survive_one_round(servers, crew, saver, node, other):
     with phase(crew, f"node {node} killed, then back"):
         servers.kill(node)
-        crew.work(20)
+        crew.work(10)
         servers.start(node)
     with phase(crew, f"node {other} frozen, then thawed"):
         servers.freeze(other)
         crew.start("newcomer")
         time.sleep(25)  # past the point where the driver and the other nodes give it up
-        crew.work(10)
+        crew.work(3)
         servers.thaw(other)
-    with phase(crew, "quorum lost, then back", may_fail=True):
+    with phase(crew, "quorum lost, then back", may_fail=(*WORKERS, "janitor", "newcomer")):
         servers.freeze(node)
         servers.kill(other)
         for _ in range(2):
@@ -70,7 +71,7 @@ def survive_one_round(servers, crew, saver, node, other):
             print(f"  after {time.monotonic() - asked:.1f} s: {failure.value}"[:160])
         servers.thaw(node)
         servers.start(other)
-        crew.work(10)
+        crew.work(5)
     with phase(crew, "workers killed"):
         crew.kill("newcomer")
         for name in WORKERS:
@@ -78,12 +79,43 @@ def survive_one_round(servers, crew, saver, node, other):
             crew.kill(name)
             crew.start(name)
             crew.work(2)
+    with phase(crew, "a worker frozen past its lease", may_fail=WORKERS):
+        freeze_a_lock_holder(crew, WORKERS[node - 1])
     assert saver.get_thread("any") is None
+
+
+def take_over_every_thread(crew, absent):
+    """The others can only do so once the lease of the absent worker has run out."""
+
+    def is_done(events):
+        turns = (e for e in events if e.action == "turn" and e.worker != absent and not e.error)
+        return {turn.thread for turn in turns} == set(chat.THREADS)
+
+    crew.wait_until(is_done, "takeover")
+
+
+def freeze_a_lock_holder(crew, name):
+    began = time.monotonic()
+    for _ in range(10):  # it may be between two turns
+        with crew.frozen(name):
+            take_over_every_thread(crew, name)
+        crew.work(2)
+        if failed := failures(crew.events(began)):
+            break
+    assert {failure.worker for failure in failed} == {name}
+    print(f"  {failed[0].error}"[:160])
+
+
+def finish(crew):
+    crew.stop()
+    print(Counter((e.action, e.error and e.error.partition(":")[0]) for e in crew.events()))
+    findings = crew.check()
+    assert not findings, findings
 
 
 @pytest.fixture(scope="module")
 def servers(launcher):
-    with launcher(nodes=3, durable=True) as three:
+    with best_network() as network, launcher(nodes=3, durable=True, network=network) as three:
         yield three
 
 
@@ -120,14 +152,35 @@ def test_nothing_acknowledged_is_lost(servers, tmp_path):
         assert saver.get_thread("any") is None
         for round in range(ROUNDS):
             survive_one_round(servers, crew, saver, round % 3 + 1, (round + 1) % 3 + 1)
-        crew.stop()
-        print(Counter((e.action, e.error and e.error.partition(":")[0]) for e in crew.events()))
-        assert crew.check() == []
+        finish(crew)
 
 
-def test_the_checker_finds_each_way_in_which_a_store_is_broken(cassandra, tmp_path):
+def test_nothing_is_lost_when_the_network_splits(servers, tmp_path):
+    if not isinstance(servers.network, Namespaces):
+        pytest.skip("network namespaces need Linux, iproute2 and root")
     with (
-        scratch_keyspace(cassandra.credential) as keyspace,
+        scratch_keyspace(servers.credential(), replicas=3) as keyspace,
+        Crew(keyspace, tmp_path) as crew,
+    ):
+        with phase(crew, "workers start on both sides"):
+            crew.start(*WORKERS, "janitor")
+            crew.start("far", prefix=servers.network.beside(3))
+        for _ in range(ROUNDS):
+            with (
+                phase(crew, "node 3 and a worker cut off, then back", may_fail=["far"]),
+                servers.network.split(),
+            ):
+                began = time.monotonic()
+                time.sleep(25)  # past the lease, and the point where each side gives the other up
+                take_over_every_thread(crew, "far")
+                cut_off = [e for e in crew.events() if e.worker == "far" and e.began > began]
+                assert {bool(event.error) for event in cut_off} == {True}
+        finish(crew)
+
+
+def test_the_checker_finds_each_way_in_which_a_store_is_broken(servers, tmp_path):
+    with (
+        scratch_keyspace(servers.credential(), replicas=3) as keyspace,
         CassandraCheckpointer(keyspace.credential) as saver,
         CassandraChatMemory(keyspace.credential) as memory,
         Crew(keyspace, tmp_path) as crew,
@@ -158,6 +211,7 @@ def test_the_checker_finds_each_way_in_which_a_store_is_broken(cassandra, tmp_pa
             f"{lost}: state lost",
             f"{torn}: unreadable: a piece of thread {torn!r} is missing",
             f"{doubled}: transcript duplicated",
+            f"{doubled}: state differs from the transcript",
             f"{reordered}: transcript out of order",
             f"{undeleted}: state back after a delete",
         }

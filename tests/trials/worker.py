@@ -21,7 +21,7 @@ stopping = threading.Event()
 
 
 def take_turns(saver, journal, use_async):
-    graph = chat.build(saver)
+    graphs = {name: chat.build(saver, name) for name in chat.THREADS}
     while not stopping.wait(random.uniform(0, 0.1)):
         name, began = random.choice(chat.THREADS), time.monotonic()
         try:
@@ -34,10 +34,12 @@ def take_turns(saver, journal, use_async):
                 else:  # its worker died, or lost the database
                     given = None
                 if use_async:
-                    state = asyncio.run(graph.ainvoke(given, thread(name)))
+                    state = asyncio.run(
+                        graphs[name].ainvoke(given, thread(name), durability="sync")
+                    )
                 else:
-                    state = graph.invoke(given, thread(name))
-                ids = [message.id for message in (state or {}).get("messages", [])]
+                    state = graphs[name].invoke(given, thread(name), durability="sync")
+                ids = [message.id for message in chat.scripted((state or {}).get("messages", []))]
                 turn = [id for id in ids if chat.turn_of(id) == chat.turn_of(ids[-1])]
                 journal.note("turn", name, began, turn)
         except TimeoutError:
