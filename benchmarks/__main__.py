@@ -5,11 +5,12 @@ import contextlib
 import functools
 from pathlib import Path
 
-from benchmarks import cassandra, chat, peers, ram, sqlite
+from benchmarks import cassandra, chat, concurrency, production, ram, shapes, sqlite
+from benchmarks.postgres import postgres
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
 
-PARTS = ("ram", "sqlite", "chat", "cassandra", "peers")
+PARTS = ("ram", "sqlite", "cassandra", "production", "chat", "concurrency", "shapes")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
@@ -23,13 +24,21 @@ with contextlib.ExitStack() as stack:
     def keyspace() -> Keyspace:
         return stack.enter_context(scratch_keyspace(stack.enter_context(any_server())))
 
+    @functools.cache
+    def postgres_server() -> str:
+        return stack.enter_context(postgres())
+
     if "ram" in arguments.only:
-        ram.main()
+        ram.main(arguments.plots)
     if "sqlite" in arguments.only:
         sqlite.main()
+    if "cassandra" in arguments.only:
+        cassandra.main(keyspace(), postgres_server(), arguments.plots)
+    if "production" in arguments.only:
+        production.main(keyspace())
     if "chat" in arguments.only:
         chat.main(keyspace())
-    if "cassandra" in arguments.only:
-        cassandra.main(keyspace())
-    if "peers" in arguments.only:
-        peers.main(keyspace(), arguments.plots)
+    if "concurrency" in arguments.only:
+        concurrency.main(keyspace(), postgres_server())
+    if "shapes" in arguments.only:
+        shapes.main(keyspace(), arguments.plots)

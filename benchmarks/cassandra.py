@@ -1,89 +1,107 @@
-"""`CassandraCheckpointer` beside langgraph-checkpoint-cassandra, on one server."""
+"""`CassandraCheckpointer` beside langgraph-checkpoint-cassandra and `PostgresSaver`."""
 
-import asyncio
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from cassandra.connection import Connection
 
 from benchmarks.chat import peer_cluster
-from benchmarks.report import duration, medians, megabytes, table, timed
-from benchmarks.workload import Saver, SupportChat
+from benchmarks.plots import time_per_turn
+from benchmarks.report import (
+    beside,
+    duration,
+    median_of_each,
+    medians,
+    megabytes,
+    samples,
+    table,
+    timed,
+)
+from benchmarks.workload import Saver, SupportChat, new_id
 from langgraph_nappai import CassandraCheckpointer
 from tests.support.graphs import thread
 from tests.support.tables import Keyspace
 
-Maker = Callable[[], Saver]
-_names = map(str, itertools.count())
+NAMES = ("CassandraCheckpointer", "langgraph-checkpoint-cassandra", "PostgresSaver")
+WARM_UP_CHATS = 80
 
 
-def peer_maker(keyspace: Keyspace, stack: contextlib.ExitStack) -> Maker:
+class Run(NamedTuple):
+    thread_id: str
+    turns: list[float]  # seconds
+    sent: int  # bytes
+
+
+@contextlib.contextmanager
+def cassandra_peer(keyspace: Keyspace) -> Iterator[Saver]:
     from cassandra_asyncio.cluster import Cluster
     from langgraph_checkpoint_cassandra import CassandraSaver
 
-    def make() -> Saver:
-        session = stack.enter_context(peer_cluster(keyspace, kind=Cluster)).connect()
-        saver = CassandraSaver(session, keyspace=keyspace.name, thread_id_type="text")
+    with peer_cluster(keyspace, kind=Cluster) as cluster:
+        saver = CassandraSaver(cluster.connect(), keyspace=keyspace.name, thread_id_type="text")
         saver.setup(replication_factor=1)
-        return saver
-
-    return make
+        yield saver
 
 
-def bytes_sent(saver: Saver, turns: int, thread_id: str) -> int:
-    """All that the driver hands to its sockets during a chat."""
+@contextlib.contextmanager
+def sending() -> Iterator[list[int]]:
+    """Lists the size of all that the Cassandra driver hands to its sockets meanwhile."""
     sizes, send = [], Connection.send_msg
 
     def counting(*args: Any, **kwargs: Any) -> int:
-        sizes.append(send(*args, **kwargs))
-        return sizes[-1]
+        sizes.append(size := send(*args, **kwargs))
+        return size
 
     Connection.send_msg = counting
     try:
-        SupportChat(saver, turns).run(thread_id)
+        yield sizes
     finally:
         Connection.send_msg = send
-    return sum(sizes)
 
 
-def first_read(make: Maker, thread_id: str) -> float:
-    saver = make()
-    saver.get_tuple(thread("connect and prepare"))
-    return timed(lambda: saver.get_tuple(thread(thread_id)))
+def run(saver: Saver, turns: int) -> Run:
+    thread_id = new_id()
+    with sending() as sizes:
+        return Run(thread_id, SupportChat(saver, turns).run(thread_id), sum(sizes))
 
 
-def compare(makers: list[Maker]) -> Iterator[list[str]]:
-    savers = [make() for make in makers]
-
-    def blocking(saver: Saver, turns: int) -> float:
-        return sum(SupportChat(saver, turns).run(next(_names)))
-
-    def awaiting(saver: Saver, turns: int) -> float:
-        return loop.run(SupportChat(saver, turns).arun(next(_names)))
-
-    def row(name: str, show: Callable[[float], str], ours: float, peer: float) -> list[str]:
-        return [name, show(ours), show(peer), f"{peer / ours:.2f}"]
-
-    with asyncio.Runner() as loop:
-        medians(60, *(functools.partial(blocking, saver, 5) for saver in savers))  # warm up
-        for turns, rounds in ((5, 31), (50, 11), (200, 5)):
-            for mode, run in (("sync", blocking), ("async", awaiting)):
-                times = medians(rounds, *(functools.partial(run, s, turns) for s in savers))
-                yield row(f"Whole run, {turns} turns, {mode}", duration, *times)
-    long = next(_names)
-    yield row("Bytes sent in 200 turns", megabytes, *(bytes_sent(s, 200, long) for s in savers))
-    times = medians(9, *(functools.partial(first_read, make, long) for make in makers))
-    yield row("A new worker's first read after 200 turns", duration, *times)
+def first_read(connect: Any, thread_id: str) -> float:
+    with connect() as saver:
+        saver.get_tuple(thread("connect and prepare"))
+        return timed(lambda: saver.get_tuple(thread(thread_id)))
 
 
-def main(keyspace: Keyspace) -> None:
+def compare(connects: list[Any], savers: list[Saver], plots: Path) -> Iterator[list[str]]:
+    for _ in range(WARM_UP_CHATS):
+        for saver in savers:
+            run(saver, 5)
+    for turns, rounds in ((5, 31), (50, 7), (200, 3)):
+        runs = samples(rounds, *(functools.partial(run, saver, turns) for saver in savers))
+        figures = (median_of_each((sum(one.turns), one.sent) for one in each) for each in runs)
+        seconds, sent = zip(*figures, strict=True)
+        yield [f"Whole run, {turns} turns", *beside(duration, *seconds)]
+    yield [f"Bytes sent in {turns} turns", *beside(megabytes, *sent[:2]), ""]
+    reads = (
+        functools.partial(first_read, connect, each[0].thread_id)
+        for connect, each in zip(connects, runs, strict=True)
+    )
+    yield [f"A new worker's first read after {turns} turns", *beside(duration, *medians(7, *reads))]
+    times = (median_of_each(one.turns for one in each) for each in runs)
+    time_per_turn(plots / "time-on-a-server.png", dict(zip(NAMES, times, strict=True)))
+
+
+def main(keyspace: Keyspace, postgres: str, plots: Path) -> None:
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    connects = [
+        functools.partial(CassandraCheckpointer, keyspace.credential),
+        functools.partial(cassandra_peer, keyspace),
+        functools.partial(PostgresSaver.from_conn_string, postgres),
+    ]
     with contextlib.ExitStack() as stack:
-
-        def ours() -> Saver:
-            return stack.enter_context(CassandraCheckpointer(keyspace.credential))
-
-        header = ["Figure", "Ours", "langgraph-checkpoint-cassandra", "Ratio"]
-        table("On Cassandra", header, compare([ours, peer_maker(keyspace, stack)]))
+        savers = [stack.enter_context(connect()) for connect in connects]
+        savers[-1].setup()
+        table("On Cassandra", ["Figure", "Ours", *NAMES[1:]], compare(connects, savers, plots))

@@ -18,7 +18,7 @@ def postgres() -> Iterator[str]:
     path = os.pathsep.join([*os.get_exec_path(), *glob.glob("/usr/lib/postgresql/*/bin")])
     initdb = shutil.which("initdb", path=path)
     if initdb is None:
-        raise SystemExit("no initdb found: install PostgreSQL's server, or leave out `peers`")
+        raise SystemExit("no initdb found: install PostgreSQL's server, or choose other parts")
     user, port = "nobody" if os.geteuid() == 0 else None, free_port()  # it will not run as root
     with tempfile.TemporaryDirectory() as folder:
         if user:

@@ -3,19 +3,28 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, StateGraph, add_messages
 
-from benchmarks.report import duration, medians, megabytes, table, timed
+from benchmarks.plots import time_per_turn
+from benchmarks.report import (
+    beside,
+    duration,
+    median_of_each,
+    medians,
+    megabytes,
+    samples,
+    table,
+    timed,
+)
 from benchmarks.workload import Saver, SupportChat
 from langgraph_nappai import InMemoryCheckpointer
-from tests.support.graphs import put, thread
+from tests.support.graphs import thread
 from tests.support.memory import held_by
-
-RIVALS = (InMemoryCheckpointer, InMemorySaver)
 
 
 class NoStorage(BaseCheckpointSaver[int]):
@@ -35,13 +44,16 @@ class NoStorage(BaseCheckpointSaver[int]):
         pass
 
 
-def memory_after(make: Callable[[], Saver], turns: int) -> int:
-    saver = make()
-    SupportChat(saver, turns).run("t")
-    return held_by(saver)
+RIVALS = (InMemoryCheckpointer, InMemorySaver, NoStorage)
 
 
-def cpu_inside(make: Callable[[], Saver], turns: int) -> float:
+class Run(NamedTuple):
+    turns: list[float]  # seconds
+    cpu: float  # seconds inside the saver
+    held: int  # bytes
+
+
+def run(make: Callable[[], Saver], turns: int, channel: Any = add_messages) -> Run:
     saver, spent = make(), []
 
     def clocked(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,12 +68,11 @@ def cpu_inside(make: Callable[[], Saver], turns: int) -> float:
 
     for name in ("get_tuple", "put", "put_writes"):
         setattr(saver, name, clocked(getattr(saver, name)))
-    SupportChat(saver, turns).run("t")
-    return sum(spent)
+    return Run(SupportChat(saver, turns, channel).run("t"), sum(spent), held_by(saver))
 
 
-def whole_run(make: Callable[[], Saver], turns: int) -> float:
-    return sum(SupportChat(make(), turns).run("t"))
+def summary(runs: list[Run]) -> list[float]:
+    return median_of_each((sum(one.turns), one.cpu, one.held) for one in runs)
 
 
 def tiny_run(make: Callable[[], Saver]) -> float:
@@ -73,48 +84,49 @@ def tiny_run(make: Callable[[], Saver]) -> float:
     return timed(lambda: graph.invoke({"count": 0}, thread()), 50)
 
 
-def support_chat() -> Iterator[list[str]]:
-    def row(name: str, show: Callable[[float], str], ours: float, stock: float) -> list[str]:
-        return [name, show(ours), show(stock), f"{stock / ours:.2f}"]
+def other_channels() -> dict[str, Any]:
+    """LangGraph's own ways to keep a chat's storage linear."""
+    from langgraph.channels.delta import DeltaChannel
+    from langgraph.channels.transcript import TranscriptChannel
 
-    def compare(rounds: int, measure: Callable[..., float], *args: int, limit: bool = False) -> Any:
-        makers = (*RIVALS, NoStorage) if limit else RIVALS
-        return medians(rounds, *(functools.partial(measure, make, *args) for make in makers))
+    def fold(state: list[Any], batches: Any) -> Any:
+        return add_messages(state, [message for batch in batches for message in batch])
 
-    for turns in (20, 200):
-        yield [*row(f"Memory after {turns} turns", megabytes, *compare(1, memory_after, turns)), ""]
-    for turns, rounds in ((50, 15), (200, 5)):
-        cpu = compare(rounds, cpu_inside, turns)
-        yield [*row(f"CPU inside the saver, {turns} turns", duration, *cpu), ""]
-        *both, limit = compare(rounds, whole_run, turns, limit=True)
-        yield [*row(f"Whole run, {turns} turns", duration, *both), duration(limit)]
-    *both, limit = compare(61, tiny_run, limit=True)
-    yield [*row("Whole run on one counter", duration, *both), duration(limit)]
+    return {"DeltaChannel": DeltaChannel(fold), "TranscriptChannel": TranscriptChannel}
 
 
-def at_scale(make: Callable[[], Saver], size: int) -> list[float]:
-    deep, wide, at = make(), make(), thread()
-    for number in range(size):
-        at = put(deep, at, {"count": number})
-        put(wide, thread(str(number)), {"count": number})
-    names = map(str, range(size))
-    # The stock saver cannot list threads; its nearest call stands in.
-    listing = getattr(wide, "list_threads", lambda limit: list(wide.list(None, limit=limit)))
-    calls = [
-        lambda: deep.get_tuple(thread()),
-        lambda: wide.delete_thread(next(names)),
-        lambda: listing(limit=20),
-    ]
-    return medians(5, *(functools.partial(timed, call, 20) for call in calls))
+def rows(turns: int, runs: list[list[Run]]) -> Iterator[list[str]]:
+    whole, cpu, held = zip(*map(summary, runs), strict=True)
+    yield [f"Whole run, {turns} turns", *beside(duration, *whole)]
+    yield [f"CPU inside the saver, {turns} turns", *beside(duration, *cpu[:2]), ""]
+    yield [f"Memory after {turns} turns", *beside(megabytes, *held[:2]), ""]
 
 
-def main() -> None:
-    header = ["Figure", "Ours", "InMemorySaver", "Ratio", "Storing nothing"]
-    table("In RAM", header, support_chat())
-    columns = [at_scale(make, size) for make in RIVALS for size in (1000, 100_000)]
-    names = ["Latest of N checkpoints", "Delete one of N threads", "List 20 of N threads"]
+def main(plots: Path) -> None:
+    counter = medians(41, *(functools.partial(tiny_run, make) for make in RIVALS))
+    short = samples(9, *(functools.partial(run, make, 50) for make in RIVALS))
+    rivals = {make.__name__: functools.partial(run, make, 200) for make in RIVALS} | {
+        f"InMemorySaver + {name}": functools.partial(run, InMemorySaver, 200, channel)
+        for name, channel in other_channels().items()
+    }
+    long = samples(3, *rivals.values())
     table(
-        "In RAM, at scale",
-        ["Call", "Ours, 1,000", "Ours, 100,000", "InMemorySaver, 1,000", "InMemorySaver, 100,000"],
-        ([name, *map(duration, row)] for name, *row in zip(names, *columns, strict=True)),
+        "In RAM",
+        ["Figure", "Ours", "InMemorySaver", "Storing nothing"],
+        [
+            ["One turn on one counter", *beside(duration, *counter)],
+            *rows(50, short),
+            *rows(200, long[: len(RIVALS)]),
+        ],
     )
+    whole, _, held = zip(*map(summary, [long[0], *long[len(RIVALS) :]]), strict=True)
+    table(
+        "Other channels",
+        ["Figure", "Ours", *list(rivals)[len(RIVALS) :]],
+        [
+            ["Whole run, 200 turns", *beside(duration, *whole)],
+            ["Memory after 200 turns", *beside(megabytes, *held)],
+        ],
+    )
+    times = (median_of_each(one.turns for one in runs) for runs in long)
+    time_per_turn(plots / "time-in-ram.png", dict(zip(rivals, times, strict=True)))

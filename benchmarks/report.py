@@ -4,17 +4,29 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def medians(rounds: int, *rivals: Callable[[], float]) -> list[float]:
-    """Each rival's median. They take turns, so that a slow minute slows them all."""
-    samples: list[list[float]] = [[] for _ in rivals]
+def samples(rounds: int, *rivals: Callable[[], T]) -> list[list[T]]:
+    """Each rival's results. They take turns, so that a slow minute slows them all."""
+    results: list[list[T]] = [[] for _ in rivals]
     for round in range(rounds):
-        order = list(zip(samples, rivals, strict=True))
+        order = list(zip(results, rivals, strict=True))
         for taken, rival in reversed(order) if round % 2 else order:
             gc.collect()
             taken.append(rival())
-    return [statistics.median(taken) for taken in samples]
+    return results
+
+
+def medians(rounds: int, *rivals: Callable[[], float]) -> list[float]:
+    return [statistics.median(taken) for taken in samples(rounds, *rivals)]
+
+
+def median_of_each(runs: Iterable[Sequence[float]]) -> list[float]:
+    """The median at each position of runs that have the same length."""
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
 
 
 def timed(work: Callable[[], object], times: int = 1) -> float:
@@ -32,6 +44,15 @@ def duration(seconds: float) -> str:
 
 def megabytes(size: float) -> str:
     return f"{size / 1e6:.3g} MB"
+
+
+def kilobytes(size: float) -> str:
+    return f"{size / 1e3:.1f} KB"
+
+
+def beside(show: Callable[[float], str], ours: float, *peers: float) -> list[str]:
+    """Our figure, then each peer's with its ratio to ours."""
+    return [show(ours), *(f"{show(peer)} ({peer / ours:.2f})" for peer in peers)]
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -2,19 +2,26 @@
 
 import random
 import string
-import time
-from collections.abc import Callable
+import uuid
+from functools import partial
 from typing import Annotated, Any, TypedDict
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph import END, START, StateGraph, add_messages
 
+from benchmarks.report import timed
+from tests.support.graphs import thread
+
 _letters = random.Random(0)
 WORDS = [
     "".join(_letters.choices(string.ascii_lowercase, k=_letters.randint(2, 9))) for _ in range(5000)
 ]
 Saver = BaseCheckpointSaver[Any]
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
 
 
 def words(rng: random.Random, length: int) -> str:
@@ -58,20 +65,14 @@ class SupportChat:
         )
         self.graph = builder.compile(checkpointer=saver)
 
-    def run(self, thread_id: str, after_turn: Callable[[int], None] | None = None) -> list[float]:
-        """The seconds that each turn took."""
-        times = []
-        for number, turn in enumerate(self.script, 1):
-            start = time.perf_counter()
-            self.graph.invoke({"messages": turn[:1]}, {"configurable": {"thread_id": thread_id}})
-            times.append(time.perf_counter() - start)
-            if after_turn:
-                after_turn(number)
-        return times
+    def turn(self, number: int, thread_id: str, **options: Any) -> None:
+        self.graph.invoke({"messages": self.script[number][:1]}, thread(thread_id), **options)
 
-    async def arun(self, thread_id: str) -> float:
-        start = time.perf_counter()
+    def run(self, thread_id: str) -> list[float]:
+        """The seconds that each turn took."""
+        return [timed(partial(self.turn, n, thread_id)) for n in range(len(self.script))]
+
+    async def arun(self, thread_id: str) -> None:
         for turn in self.script:
-            config = {"configurable": {"thread_id": thread_id}}
-            await self.graph.ainvoke({"messages": turn[:1]}, config)
-        return time.perf_counter() - start
+            state = await self.graph.ainvoke({"messages": turn[:1]}, thread(thread_id))
+        assert len(state["messages"]) == 4 * len(self.script), "the saver lost messages"
