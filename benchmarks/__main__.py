@@ -5,7 +5,7 @@ import contextlib
 import functools
 from pathlib import Path
 
-from benchmarks import cassandra, chat, concurrency, production, ram, shapes, sqlite
+from benchmarks import cassandra, chat, concurrency, production, ram, report, shapes, sqlite
 from benchmarks.postgres import postgres
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
@@ -15,7 +15,9 @@ PARTS = ("ram", "sqlite", "cassandra", "production", "chat", "concurrency", "sha
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
 parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for the plots")
+parser.add_argument("--quick", action="store_true", help="run a third of the rounds")
 arguments = parser.parse_args()
+report.divisor = 3 if arguments.quick else 1
 arguments.plots.mkdir(parents=True, exist_ok=True)
 
 with contextlib.ExitStack() as stack:

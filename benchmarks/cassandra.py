@@ -17,6 +17,7 @@ from benchmarks.report import (
     medians,
     megabytes,
     samples,
+    scaled,
     table,
     timed,
 )
@@ -75,7 +76,7 @@ def first_read(connect: Any, thread_id: str) -> float:
 
 
 def compare(connects: list[Any], savers: list[Saver], plots: Path) -> Iterator[list[str]]:
-    for _ in range(WARM_UP_CHATS):
+    for _ in range(scaled(WARM_UP_CHATS)):
         for saver in savers:
             run(saver, 5)
     for turns, rounds in ((5, 31), (50, 7), (200, 3)):

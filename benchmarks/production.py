@@ -5,7 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-from benchmarks.report import beside, duration, kilobytes, median_of_each, samples, table, timed
+from benchmarks.report import (
+    beside,
+    duration,
+    kilobytes,
+    median_of_each,
+    samples,
+    scaled,
+    table,
+    timed,
+)
 from benchmarks.workload import Saver, SupportChat, new_id
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer
 from tests.support.tables import Keyspace, watching
@@ -40,16 +49,16 @@ def compare(keyspace: Keyspace, plain: Saver, production: Saver) -> Iterator[lis
         functools.partial(run, plain, SupportChat.turn),
         functools.partial(run, production, production_turn),
     ]
-    for _ in range(WARM_UP_CHATS):
+    for _ in range(scaled(WARM_UP_CHATS)):
         for rival in rivals:
             rival(5)
     one, other, transcripts = (
-        stored(keyspace, prefix) / (5 * WARM_UP_CHATS)
+        stored(keyspace, prefix) / (5 * scaled(WARM_UP_CHATS))
         for prefix in ("plain", "production", "transcripts")
     )
     yield ["Checkpoints stored, chat of 5 turns", *beside(kilobytes, one, other)]
     yield ["Transcript stored, chat of 5 turns", "", kilobytes(transcripts)]
-    for turns, rounds in ((5, 31), (50, 5)):
+    for turns, rounds in ((5, 31), (50, 7)):
         runs = samples(rounds, *(functools.partial(rival, turns) for rival in rivals))
         seconds, cpu, requests = zip(*map(median_of_each, runs), strict=True)
         yield [f"Time, chat of {turns} turns", *beside(duration, *seconds)]

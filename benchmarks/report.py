@@ -1,18 +1,24 @@
 """Measuring rivals in turn, and printing Markdown tables."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+divisor = 1  # of every number of rounds; `--quick` raises it
+
+
+def scaled(rounds: int) -> int:
+    return math.ceil(rounds / divisor)
 
 
 def samples(rounds: int, *rivals: Callable[[], T]) -> list[list[T]]:
     """Each rival's results. They take turns, so that a slow minute slows them all."""
     results: list[list[T]] = [[] for _ in rivals]
-    for round in range(rounds):
+    for round in range(scaled(rounds)):
         order = list(zip(results, rivals, strict=True))
         for taken, rival in reversed(order) if round % 2 else order:
             gc.collect()
