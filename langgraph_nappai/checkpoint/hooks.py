@@ -14,7 +14,7 @@ from langgraph_nappai.format.records import Record
 
 class TranscriptHooks:
     def refresh(
-        self, codec: Codec, log: ThreadLog, entry: Entry | None
+        self, codec: Codec, log: ThreadLog, entry: Entry | None, starts_run: bool
     ) -> Steps[tuple[ThreadLog, Entry | None]]:
         """The latest root entry, after taking in what has happened to the transcript."""
         return ready((log, entry))

@@ -88,7 +88,8 @@ class Saver(BaseCheckpointSaver[Any]):
             log, entry = yield from threads.read(thread_id, ns, id, just_read=just_read)
             ids.stay_after(log.header.deleted_up_to, log.head and log.head.id, entry and entry.id)
             if ns == ROOT and id is None:
-                log, entry = yield from self._hooks.refresh(log.codec(self.serde), log, entry)
+                codec = log.codec(self.serde)
+                log, entry = yield from self._hooks.refresh(codec, log, entry, bool(runtime))
             if runtime:
                 threads.runs.begin(runtime, log, hold)
             if runtime and entry is None:

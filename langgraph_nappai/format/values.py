@@ -94,7 +94,7 @@ class Chunker:
         self._shareable = shareable  # the last used comes last
         self._guard = guard  # a branch cannot grow while it is being compared
         # Each chunk costs a step on a cold read, and a cipher makes that step dear.
-        self._smallest = 2048 if cipher else SHORTEST_SLICE
+        self._smallest = 512 if cipher else SHORTEST_SLICE
 
     def join(self, value: Value) -> bytes:
         literal = decrypt(value.literal, self._cipher)

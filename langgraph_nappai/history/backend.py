@@ -28,6 +28,7 @@ class Change(NamedTuple):
 class ChatBackend(ABC):
     """Lists of rows come newest first."""
 
+    ttl: float = 0  # how long a row lives, if not for ever
     name: str  # what format 1 knew a memory by
 
     @abstractmethod

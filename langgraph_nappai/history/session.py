@@ -53,6 +53,10 @@ class Session:
         self._skip_unreadable = skip_unreadable
         self._chunk_ids: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
 
+    @property
+    def ttl(self) -> float:
+        return self._backend.ttl
+
     def identity(self, fresh: bool = False) -> Steps[str]:
         return self._backend.identity(fresh)
 

@@ -114,13 +114,15 @@ class Mirror(TranscriptHooks):
                 yield from self.catch_up(log.codec(behind.serde), log)
 
     def refresh(
-        self, codec: Codec, log: ThreadLog, entry: Entry | None
+        self, codec: Codec, log: ThreadLog, entry: Entry | None, starts_run: bool
     ) -> Steps[tuple[ThreadLog, Entry | None]]:
         record = entry and entry.record
 
         def push_and_pull() -> Steps[None]:
             mirror = yield from self._write(codec, log)
-            if not log.gone and log.head is record:
+            # A run needs the whole transcript in any case, to tell which messages are new.
+            is_untouched = False if starts_run else (yield from mirror.is_untouched(log))
+            if not (is_untouched or log.gone) and log.head is record:
                 yield from mirror.pull(codec, self._threads, log, entry)
 
         if entry is None:  # a failure must be raised, or the thread would start empty
@@ -229,7 +231,7 @@ class Mirror(TranscriptHooks):
         transcript = yield from self._open(log.thread_id)
         memory = yield from transcript.identity()
         mirror = ThreadMirror(transcript, memory, self._key)
-        name, _, position = (log.header.mirrored or "").partition(" ")
+        name, _, position = (log.header.mirrored or "").partition("\t")[0].partition(" ")
         # Format 1 knew a memory by its table's name, which another keyspace's may have too.
         if name == (self._memory._backend.name if self._memory else "other:") != memory:
             _, _, last_write = yield from transcript.load()

@@ -20,7 +20,7 @@ from langgraph_nappai.core.errors import check_format
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.backend import Change, Row
-from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, unique
 
 FORMAT = 1
@@ -119,6 +119,14 @@ class SyncState:
         self._clock = max(self._clock, began)
         self._expected = {self._newest.id: self._newest.written} if self._newest else {}
         return False
+
+    def fingerprint(self) -> str:
+        """With this, a worker that has not read the transcript can tell whether it has changed."""
+        if not (self.is_pulled and self._expected and self._tracked):
+            return ""
+        oldest = next(iter(self._tracked.values())).row_id.time
+        since = min(self._expected, key=lambda id: id.time)
+        return f"{oldest} {since} {len(self._expected)} {_checksum(self._expected)}"
 
     def has_turn_of_another_worker(self) -> bool:
         return any(
@@ -259,6 +267,18 @@ class SyncState:
         if item and tracked.follows:
             mark |= {"body": item.body, "witness": tracked.follows}
         return Row(tracked.row_id, json.dumps(mark), self._clock)
+
+
+def is_unchanged(session: Session, fingerprint: str) -> Steps[bool]:
+    oldest, since, count, checksum = fingerprint.split(" ")
+    if session.ttl and int(oldest) < ticks_at(now() - int(session.ttl * 10**6)):
+        return False  # a message has expired
+    found = yield from session.stamps(int(count) + 1, UUID(since))
+    return _checksum(found) == checksum
+
+
+def _checksum(written: dict[UUID, int]) -> str:
+    return digest(repr(sorted(written.items()))).hex()
 
 
 def _original(placeholder: BaseMessage, known: Mapping[bytes, Any]) -> BaseMessage | None:

@@ -19,12 +19,12 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.layout import MIRRORED
 from langgraph_nappai.format.records import ROOT, Record
-from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
-from langgraph_nappai.mirror.sync_state import SyncState
+from langgraph_nappai.mirror.sync_state import SyncState, is_unchanged
 
 _WITH_WRITES = " +"  # ends a position that includes the messages of the checkpoint's tasks
 
@@ -44,14 +44,15 @@ class ThreadMirror:
 
     def position(self, log: ThreadLog) -> str | None:
         """None if it was synced with another memory, as this one would then seem cleared."""
-        memory, _, id = (log.header.mirrored or "").partition(" ")
-        return id.removesuffix(_WITH_WRITES) if memory == self.memory else None
+        memory, position, _ = _noted(log)
+        return position.removesuffix(_WITH_WRITES) if memory == self.memory else None
 
     def is_synced(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
 
     def save_position(self, log: ThreadLog, position: str) -> Steps[None]:
-        yield from log.set_note(MIRRORED, f"{self.memory} {position}")
+        fingerprint = self._state.fingerprint() if self._state else ""
+        yield from log.set_note(MIRRORED, f"{self.memory} {position}\t{fingerprint}")
         if self._state:
             self._state.position = position.removesuffix(_WITH_WRITES)
 
@@ -108,6 +109,15 @@ class ThreadMirror:
         state.append([item for item in as_items(messages) if not state.has_row(item.key)], 0)
         yield from state.send()
 
+    def is_untouched(self, log: ThreadLog) -> Steps[bool]:
+        """Whether a look at the thread can do without reading its transcript whole."""
+        _, _, fingerprint = _noted(log)
+        if self._current(log) or not (fingerprint and log.head and self.is_synced(log)):
+            return False
+        if not isinstance(self.transcript, Session):
+            return False
+        return (yield from is_unchanged(self.transcript, fingerprint))
+
     def pull(
         self, codec: Codec, threads: Threads, log: ThreadLog, entry: Entry | None
     ) -> Steps[None]:
@@ -162,7 +172,7 @@ class ThreadMirror:
         if state.position:
             base = yield from log.recall(ROOT, state.position)
         messages = yield from channel.stored(codec, log, base and base.record, self._key)
-        with_writes = (log.header.mirrored or "").endswith(_WITH_WRITES)
+        with_writes = _noted(log)[1].endswith(_WITH_WRITES)
         if base and with_writes:
             messages = yield from channel.with_task_writes(codec, log, base, self._key, messages)
         items = as_items(messages)
@@ -182,6 +192,13 @@ class ThreadMirror:
         usable = repaired(found)
         state.is_pulled = any(_is_same(as_items(some), items) for some in (found, usable))
         return state, None if state.is_pulled else usable
+
+
+def _noted(log: ThreadLog) -> tuple[str, str, str]:
+    """The memory, the position and the transcript's fingerprint, from the thread's header."""
+    memory, _, rest = (log.header.mirrored or "").partition(" ")
+    position, _, fingerprint = rest.partition("\t")
+    return memory, position, fingerprint
 
 
 def _is_same(items: list[Item], others: list[Item]) -> bool:

@@ -41,8 +41,8 @@ KILOBYTES = {
     "deep_agent_with_files": 24,
     "whole_history": 24,
 }
-# Under a cipher, each value repeats up to 2 KB of its newest bytes until they fill a chunk.
-ENCRYPTED = 1.7
+# Under a cipher, each value repeats up to 512 of its newest bytes until they fill a chunk.
+ENCRYPTED = 1.2
 WEEK = 7 * 86400
 QUICK = ALL.keys() - {"deep_agent", "deep_agent_with_files", "swarm", "dataclass_state"}
 
@@ -163,7 +163,7 @@ def test_a_fresh_worker_for_each_turn_stores_no_more(store, shape):
 def cold_read(on_cassandra, shape, turns, production):
     """The requests that a new worker makes for the latest state, and that state's size."""
     options = {"ttl": WEEK} if production else {}
-    if production and not shape.startswith("deep_agent"):  # history= takes no delta channel
+    if production:
         options["history"] = on_cassandra.memory()
     worker = functools.partial(on_cassandra.saver, on_cassandra.prefix(), **options)
     warm, cold = worker(), worker()
@@ -187,13 +187,7 @@ def assert_short(requests, size):
 )
 def test_a_cold_read_of_the_checkpoint_is_short(on_cassandra, shape, turns, production):
     requests, size = cold_read(on_cassandra, shape, turns, production)
-    assert_short([request for request in requests if "_chat" not in request.cql], size)
-
-
-@pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="it reads the transcript whole")
-def test_a_cold_read_is_short_with_its_transcript(on_cassandra):
-    assert_short(*cold_read(on_cassandra, "sliding_window", 200, production=True))
+    assert_short(requests, size)
 
 
 @pytest.mark.parametrize("make_saver", ["ram", "sqlite"], indirect=True)

@@ -49,8 +49,7 @@ class CassandraChatBackend(ChatBackend):
     def __init__(self, database: db.Database, table: str, ttl: int) -> None:
         self._database = database
         self.name = table
-        self._ttl = ttl
-        self._default_ttl = 0
+        self.ttl = self._own_ttl = ttl
         self._identity = ""
 
     def identity(self, fresh: bool = False) -> Steps[str]:
@@ -60,7 +59,8 @@ class CassandraChatBackend(ChatBackend):
             _, table = self.role_and_table()
             if not found:
                 raise StorageError(f"table {table} does not exist")
-            [(id, self._default_ttl)] = found
+            [(id, default_ttl)] = found
+            self.ttl = self._own_ttl or default_ttl
             self._identity = f"{table}:{id}"
         return self._identity
 
@@ -91,15 +91,14 @@ class CassandraChatBackend(ChatBackend):
         return mark.written if mark else 0
 
     def write(self, session: str, change: Change) -> Steps[None]:
-        if change.marks and not self._ttl:
+        if change.marks and not self._own_ttl:
             yield from self.identity()  # marks follow the default ttl of the rows' table
-        ttl = self._ttl or self._default_ttl
-        marks_ttl = ttl + MARKS_OUTLIVE if ttl else UNSET_VALUE
+        marks_ttl = self.ttl + MARKS_OUTLIVE if self.ttl else UNSET_VALUE
         # In series, so a reader of a large change sees a beginning of it, and no holes.
         calls = [(PUT_MARK, (session, *mark, marks_ttl)) for mark in change.marks]
         for row in (*change.added, *change.edited):
             # An unset ttl leaves the table's default_time_to_live in force.
-            calls.append((PUT_ROW, (session, *row, self._ttl or UNSET_VALUE)))
+            calls.append((PUT_ROW, (session, *row, self._own_ttl or UNSET_VALUE)))
         for batch in in_batches(calls, db.size_of):
             yield from self._database.write(batch)
 

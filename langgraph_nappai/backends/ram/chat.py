@@ -64,6 +64,7 @@ class _Table:
 class RamChatBackend(ChatBackend):
     def __init__(self, ttl: float | None) -> None:
         self.name = f"ram:{os.urandom(8).hex()}"
+        self.ttl = ttl or 0
         self._guard = threading.Lock()
         self._rows, self._marks = _Table(ttl), _Table(ttl and ttl + MARKS_OUTLIVE)
 

@@ -42,7 +42,7 @@ class SqliteChatBackend(ChatBackend):
 
     def __init__(self, database: Database, ttl: float) -> None:
         self._database = database
-        self._ttl = ttl
+        self.ttl = ttl
         self._identity = ""
 
     def identity(self, fresh: bool = False) -> Steps[str]:
@@ -82,8 +82,8 @@ class SqliteChatBackend(ChatBackend):
         def apply(db: Connection) -> None:
             [(cleared,)] = db.execute(CLEARED, [session])
             for sql, life, rows in (
-                (PUT_ROW, self._ttl, (*change.added, *change.edited)),
-                (PUT_MARK, self._ttl and self._ttl + MARKS_OUTLIVE, change.marks),
+                (PUT_ROW, self.ttl, (*change.added, *change.edited)),
+                (PUT_MARK, self.ttl and self.ttl + MARKS_OUTLIVE, change.marks),
             ):
                 later = (row for row in rows if row.written > cleared)
                 db.executemany(sql, [(life, at, session, *_key(id), s) for id, s, at in later])
