@@ -3,28 +3,55 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai.checkpoint import deletion, inbox
+from langgraph_nappai.checkpoint import deletion, inbox, updating
+from langgraph_nappai.checkpoint.catalog import Catalog
 from langgraph_nappai.checkpoint.hooks import TranscriptHooks
 from langgraph_nappai.checkpoint.locks import Hold
-from langgraph_nappai.checkpoint.log.backend import Backend
+from langgraph_nappai.checkpoint.log.backend import THREAD, Backend
 from langgraph_nappai.checkpoint.saver import Saver
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import NamedStateError, NappaiError
-from langgraph_nappai.core.steps import Closing, Steps, arun, retrying, run, twins
+from langgraph_nappai.core.errors import NamedStateError, NappaiError, StorageError
+from langgraph_nappai.core.steps import Closing, Steps, arun, ready, retrying, run, together, twins
+from langgraph_nappai.format.layout import STATES
+from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
 from langgraph_nappai.states import results
 from langgraph_nappai.states.results import OperationStatus, StateResult
 from langgraph_nappai.states.scope import Scope
 
 logger = logging.getLogger("langgraph_nappai")
+
+INDEXED_METADATA = ("user_id",)
+_PROBE = "nappai-health"
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """What `health` found."""
+
+    ok: bool
+    latency: float  # seconds
+    backlog: int  # threads whose transcript could not be written yet
+    error: str | None
+
+
+def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(given).__name__}")
+    if not all(isinstance(key, str) for key in given):
+        raise TypeError(f"the keys of {name} must be strings")
+    return given
 
 
 class Checkpointer(Saver, Closing):
@@ -38,13 +65,17 @@ class Checkpointer(Saver, Closing):
         keep_last: inputs.Count | None,
         ttl: inputs.Duration | None,
         secret_names: Iterable[str],
+        indexed_metadata: Iterable[str],
         max_threads: inputs.Count | None = None,
     ) -> None:
+        # A transcript may be added to without a run, so its metadata is given time to spare.
+        kept_for = 2 * history._backend.ttl if isinstance(history, ChatMemory) else None
         threads = Threads(
             backend,
             inputs.seconds(ttl, "ttl") or 0,
             inputs.optional_count(keep_last, "keep_last", 1),
             inputs.optional_count(max_threads, "max_threads", 1),
+            Catalog(backend, inputs.names(indexed_metadata, "indexed_metadata"), kept_for),
         )
         hooks = TranscriptHooks() if history is None else Mirror(history, messages_key, threads)
         super().__init__(threads, hooks, serde, secret_names)
@@ -60,13 +91,61 @@ class Checkpointer(Saver, Closing):
         status: str | None = None,
         filter: Mapping[str, Any] | None = None,
         limit: inputs.Count | None = None,
+        before: str | None = None,
+        locked: bool | None = None,
+        include_expired: bool = False,
     ) -> Steps[list[ThreadInfo]]:
-        """Threads with this status and these metadata values, the last written first."""
-        if filter and not isinstance(filter, Mapping):
-            raise TypeError(f"filter must be a dict, not {type(filter).__name__}")
-        wanted = None if inputs.is_blank(status) else parse_status(str(status))
-        most = inputs.optional_count(limit, "limit")
-        return inbox.list_threads(self.serde, self._threads, wanted, filter or {}, most)
+        """Threads with this status and these metadata values, the last written first.
+
+        Args:
+            before: The `cursor` of the last thread of the page before.
+            locked: Only threads whose lock is held or, if False, free.
+            include_expired: Also those of which only a transcript is left.
+        """
+        query = inbox.ThreadQuery(
+            None if inputs.is_blank(status) else parse_status(str(status)),
+            _mapping(filter or {}, "filter"),
+            inputs.optional_count(limit, "limit"),
+            None if inputs.is_blank(before) else inbox.parse_cursor(before),
+            None if inputs.is_blank(locked) else inputs.flag(locked, "locked"),
+            self._hooks.has_transcript if inputs.flag(include_expired, "include_expired") else None,
+        )
+        return inbox.Search(self.serde, self._threads, query).run()
+
+    def _update_thread(self, thread_id: inputs.Id, metadata: Mapping[str, Any]) -> Steps[None]:
+        """Set keys of a thread's metadata, or with None remove them. No checkpoint is made."""
+        name, given = inputs.identifier(thread_id, "thread_id"), _mapping(metadata, "metadata")
+        values = {k: str(v) if isinstance(v, UUID) else v for k, v in given.items()}
+        return retrying(lambda: updating.update(self.serde, self._threads, name, values))
+
+    def _delete_threads(self, *, filter: Mapping[str, Any]) -> Steps[list[str]]:
+        """Erase every thread with these metadata values, expired ones too; return their ids."""
+        if not _mapping(filter or {}, "filter"):
+            raise ValueError("filter must not be empty, as that would erase every thread")
+        query = inbox.ThreadQuery(metadata=filter, include_expired=lambda _: ready(True))
+        search = inbox.Search(self.serde, self._threads, query)
+        found = yield from search.run()
+        yield from together(self._delete_thread(info.thread_id) for info in found)
+        if search.unreadable:
+            raise StorageError(
+                f"{len(found)} threads were erased, but {len(search.unreadable)} unreadable ones "
+                f"may match too, such as {search.unreadable[0]!r}: delete those by their ids"
+            )
+        return [info.thread_id for info in found]
+
+    def _reindex(self) -> Steps[int]:
+        """Enter every thread in the index, and return their number. It is safe during runs."""
+        return updating.reindex(self.serde, self._threads)
+
+    def _health(self) -> Steps[Health]:
+        """Whether the checkpointer's storage and its chat memory answer. This never raises."""
+        began, error = time.monotonic(), None
+        try:
+            reading = self._threads.backend.read_keys(THREAD + _PROBE, STATES, "", 1)
+            yield from together([reading, self._hooks.has_transcript(_PROBE)])
+        except Exception as cause:
+            error = str(cause) if isinstance(cause, NappaiError) else type(cause).__name__
+        return Health(error is None, time.monotonic() - began, self._hooks.backlog(), error)
 
     @contextmanager
     def lock(
@@ -159,6 +238,20 @@ class Checkpointer(Saver, Closing):
 
         return self._report("clear", name, results.owner(thread_id, shared), clear)
 
+    def _clear_all(
+        self, *, thread_id: inputs.Id | None = None, shared: bool = False
+    ) -> Steps[list[str]]:
+        """Remove every named state of one scope, and return their keys."""
+
+        def attempt() -> Steps[list[str]]:
+            scope = yield from self._scope(owner)
+            keys = yield from scope.keys()
+            yield from together(map(scope.clear, keys))
+            return keys
+
+        owner = results.owner(thread_id, shared)
+        return retrying(attempt)
+
     def _list_keys(
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
@@ -200,6 +293,11 @@ class Checkpointer(Saver, Closing):
 
     get_thread, aget_thread = twins(_get_thread)
     list_threads, alist_threads = twins(_list_threads)
+    update_thread, aupdate_thread = twins(_update_thread)
+    delete_threads, adelete_threads = twins(_delete_threads)
+    reindex, areindex = twins(_reindex)
+    health, ahealth = twins(_health)
+    clear_all, aclear_all = twins(_clear_all)
     save, asave = twins(_save)
     load, aload = twins(_load)
     clear, aclear = twins(_clear)

@@ -17,7 +17,7 @@ from langgraph_nappai.checkpoint.runs import Run
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import ThreadDeletedError
 from langgraph_nappai.core.steps import Steps, sleep, together
-from langgraph_nappai.format.layout import EPOCH, MARKER_LIFE, STATES
+from langgraph_nappai.format.layout import EPOCH, LISTED, MARKER_LIFE, STATES
 from langgraph_nappai.format.records import Place
 
 
@@ -30,10 +30,18 @@ def erase(log: ThreadLog, *, with_states: bool, deleted_up_to: str | None = None
     if backend.is_shared:
         note = f"{os.urandom(6).hex()} {deleted_up_to or header.deleted_up_to or ''}"
         changes.append(header_row(at + 1, EPOCH, note, MARKER_LIFE + (at - now()) // 10**6))
+    entries = list(index.all_entries(log.thread_id, thread))
+    if listing := header.listing:
+        stays = listing.kept_for is not None and deleted_up_to is None
+        entries += listing.entries(log.thread_id, listing.statuses if stays else None)
+        if stays:  # the transcript does, and a user's threads must still be found to erase it
+            notes = {part: note for part, (_, note) in header.updates.items()}
+            notes[LISTED] = listing._replace(statuses=[]).note()
+            changes += [header_row(at + 1, *row, listing.kept_for or 0) for row in notes.items()]
     with log.guard:
         erasing, log.gone = log.write(changes), True
     yield from erasing
-    unlisting = backend.write_index(at, 0, [], list(index.all_entries(log.thread_id, thread)))
+    unlisting = backend.write_index(at, 0, [], entries)
     # Once every worker's copy of the header has lapsed, no put can pass for stored.
     yield from together([unlisting, sleep(backend.header_validity)])
 

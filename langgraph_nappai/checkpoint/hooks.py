@@ -45,6 +45,13 @@ class TranscriptHooks:
     def before_unlock(self, thread_id: str) -> Steps[None]:
         return DONE
 
+    def has_transcript(self, thread_id: str) -> Steps[bool]:
+        return ready(True)
+
+    def backlog(self) -> int:
+        """The number of threads whose transcript could not be written yet."""
+        return 0
+
     def flush(self) -> Steps[None]:
         return DONE
 

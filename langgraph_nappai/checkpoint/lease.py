@@ -95,7 +95,7 @@ class Lease:
                 text, life = None, 0  # the first try takes the lock to be free
                 if pause is not None:
                     yield from sleep(pause)
-                    text, life = yield from self._backend.read_lease(self._name)
+                    text, life = yield from self._read()
                 queue = _queue(text)
                 if queue[:1] in ([], [self._id]):
                     asked_at = time.monotonic()
@@ -121,6 +121,10 @@ class Lease:
             # A waiter that is far back in the queue, or has waited long, polls less often.
             ahead = queue.index(self._id) if self._id in queue else random.random()
             pause = min(0.02 * ahead + (now - began) / 20, _LONGEST_POLL, deadline - now)
+
+    def _read(self) -> Steps[tuple[str | None, int]]:
+        leases = yield from self._backend.read_leases([self._name])
+        return leases.get(self._name, (None, 1))
 
     def _claim(self, text: str | None) -> Steps[bool]:
         """Give the queue a whole lease if this one is first in it. None stands for a free lock."""
@@ -156,7 +160,7 @@ class Lease:
                 while True:
                     life = _HANDOVER
                     if _queue(text)[:1] != [self._id]:
-                        text, life = yield from self._backend.read_lease(self._name)
+                        text, life = yield from self._read()
                     queue = _queue(text)
                     if self._id not in queue:
                         return

@@ -16,7 +16,7 @@ from langgraph_nappai.checkpoint.log.backend import Backend
 from langgraph_nappai.checkpoint.log.header import Fence
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.core.keyed_lock import KeyedLock
-from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.records import Record, Writes
 
 
@@ -70,6 +70,14 @@ class Locks:
                 f"thread {thread_id!r} is still locked after {timeout:g} s"
             ) from None
         return self.holds[thread_id]
+
+    def held(self, names: list[str]) -> Steps[set[str]]:
+        """Those of these threads whose lock anyone has."""
+        if not self._backend.is_shared:
+            return {name for name in names if name in self.holds}
+        groups = (names[start : start + 20] for start in range(0, len(names), 20))
+        found = yield from together(map(self._backend.read_leases, groups))
+        return {name for leases in found for name in leases}
 
     def release(self, hold: Hold) -> Steps[None]:
         try:

@@ -23,7 +23,16 @@ def starting(configurable: Mapping[str, Any]) -> Any:
 
 
 class Run:
-    __slots__ = ("deleted_up_to", "has_begun", "hold", "is_deleted", "listed_at", "log", "offered")
+    __slots__ = (
+        "deleted_up_to",
+        "has_begun",
+        "has_put",
+        "hold",
+        "is_deleted",
+        "listed_at",
+        "log",
+        "offered",
+    )
 
     def __init__(self, log: ThreadLog, hold: Hold | None) -> None:
         self.hold = hold  # the lock under which it began
@@ -31,6 +40,7 @@ class Run:
         # Until it has read or stored something, a run is not affected by a delete.
         self.has_begun = log.head is not None
         self.is_deleted = False
+        self.updates = log.header.updates  # its metadata replaces these, but none made since
         self.listed_at = 0  # the stamp with which it last moved up the list of threads
         self.offered: dict[str, Any] | None = None  # the metadata in its config, worked out once
         self.log = None if self.has_begun else log  # no cache keeps the log of an empty thread

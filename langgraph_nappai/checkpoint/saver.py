@@ -27,6 +27,7 @@ from langgraph_nappai.checkpoint import (
     retention,
     runs,
     transcript_channel,
+    updating,
     writing,
 )
 from langgraph_nappai.checkpoint.hooks import TranscriptHooks
@@ -285,6 +286,7 @@ class Saver(BaseCheckpointSaver[Any]):
             if log.header.format and not (log.head or left or log.header.namespaces):
                 yield from self._threads.erase(log, with_states=False)
             self._threads.written(log)
+            yield from updating.relist(self.serde, self._threads, thread_id)
 
         backend = self._threads.backend
         found = yield from together(backend.read_index(index.run_name(id)) for id in wanted)
@@ -298,6 +300,7 @@ class Saver(BaseCheckpointSaver[Any]):
         _, cipher = split_serde(self.serde)
         copied = yield from copying.copy_thread(self._threads, source, target, cipher)
         if copied:
+            yield from updating.relist(self.serde, self._threads, target)
             yield from self._in_step(target)
 
     def _in_step(self, thread_id: str) -> Steps[ThreadLog]:

@@ -38,6 +38,9 @@ class ThreadInfo:
     errors: list[Any] = field(compare=False)
     updated_at: datetime
     metadata: dict[str, Any] = field(compare=False)
+    cursor: str = field(default="", compare=False, repr=False)  # for `list_threads(before=...)`
+    locked: bool = field(default=False, compare=False)
+    expired: bool = field(default=False, compare=False)  # only its transcript is left
 
     @property
     def config(self) -> RunnableConfig:
@@ -87,25 +90,24 @@ def guess_status(entry: Entry) -> Status:
     return "finished" if entry.is_finished else "pending"
 
 
-def thread_info(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[ThreadInfo]:
+def thread_info(
+    codec: Codec, log: ThreadLog, entry: Entry, metadata: dict[str, Any], cursor: str
+) -> Steps[ThreadInfo]:
     """Describe a thread from its latest root entry, without opening its state."""
     entry = copy(entry)  # as it is now, whatever arrives while this waits
-    record = entry.record
-    assert record is not None
     status: Status = "finished"
     progress = _Progress(entry.last_stamp)
     if not entry.is_finished:
         progress = yield from _progress(codec, log, ROOT, entry)
         status = "error" if progress.errors else "interrupted" if progress.waiting else "pending"
-    metadata = [record.thread_metadata] if record.thread_metadata else []
-    yield from log.load_chunks(metadata, codec.cipher)
     return ThreadInfo(
         log.thread_id,
         status,
         list(progress.waiting.values()),
         progress.errors,
         date_of(ticks_at(progress.stamp)),
-        codec.unpack(metadata[0]) if metadata else {},
+        metadata,
+        cursor,
     )
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from langgraph_nappai.checkpoint import deletion
 from langgraph_nappai.checkpoint.capacity import Capacity
+from langgraph_nappai.checkpoint.catalog import Catalog
 from langgraph_nappai.checkpoint.locks import Hold, Locks
-from langgraph_nappai.checkpoint.log.backend import Backend
+from langgraph_nappai.checkpoint.log.backend import ALL_THREADS, Backend
 from langgraph_nappai.checkpoint.log.cache import LogCache
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
@@ -26,11 +27,17 @@ logger = logging.getLogger("langgraph_nappai")
 
 class Threads:
     def __init__(
-        self, backend: Backend, ttl: float, keep_last: int | None, max_threads: int | None
+        self,
+        backend: Backend,
+        ttl: float,
+        keep_last: int | None,
+        max_threads: int | None,
+        catalog: Catalog,
     ) -> None:
         self.backend = backend
         self.ttl = ttl
         self.keep_last = keep_last
+        self.catalog = catalog
         self.runs = Runs()
         self.locks = Locks(backend)
         self.pinned: set[str] = set()  # threads whose transcript is still to be made from them
@@ -80,6 +87,8 @@ class Threads:
         if log.expired:
             yield from self.erase(log, with_states=False)
             log, _ = yield from self.read(thread_id)
+        yield from self.catalog.prepare_to_write()
+        log.catalog, log.queues_status = self.catalog, ALL_THREADS not in self.catalog.complete
         if time.monotonic() >= log.expiry.renew_by:
             yield from log.renew()
         if self._capacity and not log.header.format:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
-from langgraph_nappai.checkpoint import deletion, ids, retention, transcript_channel
+from langgraph_nappai.checkpoint import catalog, deletion, ids, retention, transcript_channel
 from langgraph_nappai.checkpoint.locks import Hold
+from langgraph_nappai.checkpoint.log.backend import Change
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import ancestry
@@ -64,9 +65,9 @@ def store_checkpoint(
     body: dict[str, Any] = dict(checkpoint)
     del body["id"], body["channel_values"], body["channel_versions"]
     run_id = metadata.get("run_id")
-    thread_metadata = log.head.thread_metadata if log.head and not ns else None
-    if (passed or thread_metadata) and not ns:
-        thread_metadata = yield from _merge_metadata(codec, log, thread_metadata, passed)
+    thread_metadata, gathered = None, dict[str, Any]()
+    if ns == ROOT:
+        thread_metadata, gathered = yield from _merge_metadata(codec, log, passed)
     scheduled, hide = has_work(checkpoint["channel_values"]), []
     if keep_last:
         hide = yield from retention.beyond_last(log, keep_last, id, not scheduled)
@@ -88,7 +89,15 @@ def store_checkpoint(
     )
     # A run moves its thread up the list as it begins and ends, and once a second in between.
     relists = run is None or not (scheduled or ns) or record.stamp > run.listed_at + 10**6
-    yield from log.add_checkpoint(ns, record, parent, codec.cipher, fence, hide, relists)
+    listing: list[Change] = []
+    if ns == ROOT and (relists or not log.header.listing) and (not log.head or id >= log.head.id):
+        yield from _replace_updates(codec, log, passed, run)
+        listing = yield from _listing(codec, log, record, gathered)
+    updates = log.header.updates
+    yield from log.add_checkpoint(ns, record, parent, codec.cipher, fence, hide, relists, listing)
+    if listing and updates is not log.header.updates:  # one was made while this was on its way
+        changes = yield from _listing(codec, log, record, gathered)
+        yield from log.write_header(changes)
     if hold:
         hold.fence(log)  # a write that was held up for long must not pass for stored
     if run is not None:
@@ -106,7 +115,14 @@ def store_writes(codec: Codec, log: ThreadLog, request: WritesRequest) -> Steps[
     batch = Writes(
         log.next_stamp(now()), task_id, task_path, stopped, payload, fence and fence.grant
     )
-    yield from log.add_writes(ns, id, batch, codec.cipher, put_follows=run is not None)
+    listing: list[Change] = []
+    if stopped and (log.head is None or id >= log.head.id or ns != ROOT):
+        if log.is_stale():
+            yield from log.refresh()
+        gathered = None if log.header.listing else (yield from catalog.gathered(codec, log))
+        gathered = None if log.header.listing else gathered  # a put may have come first after all
+        listing = log.catalog.move(codec, log, batch.stamp, stopped, gathered)
+    yield from log.add_writes(ns, id, batch, codec.cipher, run is not None, listing)
 
 
 def _parent(codec: Codec, log: ThreadLog, put: PutRequest, parent_id: str) -> Steps[Record | None]:
@@ -201,11 +217,41 @@ def _delta_depths(
 
 
 def _merge_metadata(
-    codec: Codec, log: ThreadLog, stored: Value | None, passed: dict[str, Any]
-) -> Steps[Value | None]:
-    if stored is None:
-        return codec.pack(passed)
-    yield from log.load_chunks([stored], codec.cipher)
-    known = codec.unpack(stored) if passed else {}
+    codec: Codec, log: ThreadLog, passed: dict[str, Any]
+) -> Steps[tuple[Value | None, dict[str, Any]]]:
+    """What all the thread's runs have passed, as a value and as it is."""
+    stored = log.head and log.head.thread_metadata
+    known = yield from catalog.gathered(codec, log)
     merged = known | passed
-    return stored if merged == known else codec.pack(merged)
+    if merged and not (stored and merged == known):
+        stored = codec.pack(merged)
+    return stored, merged
+
+
+def _replace_updates(
+    codec: Codec, log: ThreadLog, passed: dict[str, Any], run: Run | None
+) -> Steps[None]:
+    """What a run passes takes the place of what `update_thread` had set before it began."""
+    if updates := log.header.updates:
+        earlier, current = run.updates if run else updates, catalog.with_updates(codec, log, {})
+        parts = {
+            part for part, (_, note) in earlier.items() if note == updates.get(part, (0, ""))[1]
+        }
+        keys = [
+            k for k in passed if catalog.update_part(k) in parts and current.get(k) != passed[k]
+        ]
+        yield from log.write_header(log.catalog.updates(codec, log, {k: passed[k] for k in keys}))
+
+
+def _listing(
+    codec: Codec, log: ThreadLog, record: Record, gathered: dict[str, Any]
+) -> Steps[list[Change]]:
+    """What a new head changes in the index."""
+    if log.is_stale(0.5) and not record.scheduled:
+        yield from log.refresh()
+    entry = log.entries.get(ROOT, record.id)  # a task's writes may have come first
+    is_finished = not (record.scheduled or (entry and any(w.stopped for w in entry.writes)))
+    if not (is_finished or log.catalog.is_outdated(codec, log, gathered)):
+        return []
+    status = "finished" if is_finished else "pending"
+    return log.catalog.move(codec, log, record.stamp, status, gathered)

@@ -11,6 +11,10 @@ class StorageError(NappaiError):
     """Storage cannot be reached, refused a request, or holds something unusable."""
 
 
+class UnreadableError(StorageError):
+    """Storage works, but this thread or state cannot be opened with what the caller has."""
+
+
 class UnreadableMessageError(StorageError):
     """A row of a transcript is not a message."""
 
@@ -41,7 +45,7 @@ class NamedStateError(NappaiError):
 
 def check_format(found: int, known: int, what: str) -> None:
     if found > known:
-        raise StorageError(
+        raise UnreadableError(
             f"{what} is stored in format {found}, and this release reads format {known}: "
             "upgrade langgraph-nappai"
         )

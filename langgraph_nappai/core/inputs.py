@@ -40,6 +40,15 @@ def identifiers(values: Iterable[object], name: str) -> list[str]:
     return [identifier(value, f"each of {name}") for value in values]
 
 
+def names(given: Iterable[str] | None, name: str) -> set[str]:
+    """A list of names, or one text with commas between them."""
+    parts: Any = given.split(",") if isinstance(given, str) else given or ()
+    parts = list(parts) if isinstance(parts, Iterable) else [parts]
+    if not all(isinstance(part, str) for part in parts):
+        raise TypeError(f"{name} must be a list of names")
+    return {part.strip() for part in parts} - {""}
+
+
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import ormsgpack
 from langgraph.checkpoint.serde.base import CipherProtocol
 
-from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.errors import UnreadableError
 
 Blob: TypeAlias = bytes | tuple[str, bytes]  # plain bytes, or a cipher's name and its output
 Cipher: TypeAlias = CipherProtocol | None
@@ -31,11 +31,11 @@ def decrypt(blob: Blob, cipher: Cipher) -> bytes:
     if isinstance(blob, bytes):
         return blob
     if cipher is None:
-        raise StorageError("this data is encrypted: pass its EncryptedSerializer as serde")
+        raise UnreadableError("this data is encrypted: pass its EncryptedSerializer as serde")
     try:
         return cipher.decrypt(*blob)
     except ValueError as error:
-        raise StorageError("cannot decrypt: this data was stored with another key") from error
+        raise UnreadableError("cannot decrypt: this data was stored with another key") from error
 
 
 class Branch:

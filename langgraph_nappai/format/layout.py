@@ -21,6 +21,8 @@ EPOCH = "epoch"  # left by a delete
 CUT = "cut"  # changes whenever checkpoints are about to be removed, or have been
 MIRRORED = "mirrored"  # the checkpoint that the transcript is in step with
 FENCE = "fence"  # left by the latest holder of the lock
+LISTED = "listed"  # the thread's entries in the index
+UPDATE = "u"  # with a hash of its key, one value that `update_thread` has set
 COPYING = "copying"  # hides the thread until a copy into it is complete
 
 MARKER_LIFE = 86400  # seconds for which a removal is remembered, far more than any clock is off by

@@ -26,6 +26,7 @@ class BacklogEntry:
     deleted_up_to: str | None = None  # the thread's latest delete when those were taken
     since: float = field(default_factory=time.monotonic)
     is_deferred: bool = False  # nothing failed: its rows wait for the run to stop
+    has_failed: bool = False  # rather than only waiting for its run to stop
     failures: int = 0
     writes_after: str = ""  # a checkpoint whose tasks' messages are in no later checkpoint yet
     skip_until: float = 0.0  # until then, a run does not wait for this transcript

@@ -145,6 +145,15 @@ class Mirror(TranscriptHooks):
 
         return self._exclusively(thread_id, both())
 
+    def has_transcript(self, thread_id: str) -> Steps[bool]:
+        if self._memory is None:
+            return True
+        newest = yield from self._memory(thread_id)._session.newest()
+        return bool(newest.ticks)
+
+    def backlog(self) -> int:
+        return sum(entry.has_failed for entry in self._backlog.threads.copy().values())
+
     def flush(self) -> Steps[None]:
         for put in self._cancelled_puts.copy():
             with suppress(Exception):
@@ -282,6 +291,7 @@ class Mirror(TranscriptHooks):
     def _retry_later(self, codec: Codec, log: ThreadLog) -> Steps[None]:
         """Leave a thread in the backlog, and keep what its transcript is to be made from."""
         behind = self._backlog.add(log.thread_id, codec.serde)
+        behind.has_failed = True
         self._threads.pinned.add(log.thread_id)
         with suppress(NappaiError):  # each retry tries this again
             if log.head:

@@ -103,9 +103,9 @@ def test_a_free_lock_costs_two_requests_and_asking_about_it_only_reads(worker):
         with watching() as requests:
             run(one.take(0))
             one.check()
-            assert run(database.read_lease("t"))[0]
+            assert run(database.read_leases(["t"]))
             run(one.release())
-            assert not run(database.read_lease("t"))[0]
+            assert not run(database.read_leases(["t"]))
         assert [request.is_read for request in requests] == [False, True, False, True]
 
 

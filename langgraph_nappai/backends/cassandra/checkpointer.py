@@ -11,7 +11,7 @@ from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
-from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.checkpointer import INDEXED_METADATA, Checkpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.mirror.mirror import HistoryFactory
 
@@ -41,6 +41,7 @@ class CassandraCheckpointer(Checkpointer):
         keep_last: inputs.Count | None = None,
         ttl: inputs.Duration | None = None,
         secret_names: Iterable[str] = SECRET_NAMES,
+        indexed_metadata: Iterable[str] = INDEXED_METADATA,
         cluster_kwargs: ClusterKwargs = None,
     ) -> None:
         tables = checkpoints.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
@@ -54,6 +55,7 @@ class CassandraCheckpointer(Checkpointer):
             keep_last=keep_last,
             ttl=seconds or None,
             secret_names=secret_names,
+            indexed_metadata=indexed_metadata,
         )
 
     def schema_cql(self) -> str:

@@ -18,10 +18,12 @@ from langgraph_nappai.checkpoint.log.backend import (
     Change,
     Delete,
     Erase,
+    Indexed,
     IndexEntry,
     Listed,
     Put,
     Row,
+    Summary,
 )
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
@@ -52,7 +54,7 @@ DELETE_PART = f"{DELETE_ID} AND part = ?"
 PUT_SUMMARY = "UPDATE {threads} USING TIMESTAMP ? AND TTL ? SET summary = ? WHERE owner = ?"
 DELETE_SUMMARY = "DELETE FROM {threads} USING TIMESTAMP ? WHERE owner = ?"
 SHARED_KEYS = "SELECT id, note FROM {shared} PER PARTITION LIMIT 1"
-READ_LEASE = "SELECT holder, TTL(holder) FROM {locks} WHERE owner = ?"
+READ_LEASES = "SELECT owner, holder, TTL(holder) FROM {locks} WHERE owner IN ?"
 SWAP_LEASE = "UPDATE {locks} USING TTL ? SET holder = ? WHERE owner = ? IF holder = ?"
 # Shared named states have a table of their own, of the same shape, so that they can be listed.
 _FOR_SHARED = {
@@ -60,7 +62,7 @@ _FOR_SHARED = {
 }
 STATEMENTS = (
     *(READ, READ_KEYS, READ_SECTIONS, PUT, ERASE, ERASE_BELOW, DELETE_SECTION, DELETE_UP_TO),
-    *(DELETE_ID, DELETE_PART, PUT_SUMMARY, DELETE_SUMMARY, SHARED_KEYS, READ_LEASE, SWAP_LEASE),
+    *(DELETE_ID, DELETE_PART, PUT_SUMMARY, DELETE_SUMMARY, SHARED_KEYS, READ_LEASES, SWAP_LEASE),
     *(*_FOR_SHARED.values(), *index.STATEMENTS, *thread_list.STATEMENTS),
 )
 
@@ -81,6 +83,7 @@ def tables(prefix: str) -> dict[str, Table]:
 class CassandraBackend(Backend):
     # Long enough for the puts of a quick turn to share one read, and short enough to wait for.
     header_validity = 0.1
+    pages_threads = False
 
     def __init__(self, database: Database, expiring: bool) -> None:
         self._database = database
@@ -113,8 +116,12 @@ class CassandraBackend(Backend):
 
     def write(self, owner: str, changes: Sequence[Change]) -> Steps[None]:
         key = _partition(owner)
-        calls = [(_on(owner, cql), v) for change in changes for cql, v in _calls(key, change)]
-        return self._database.write(calls)
+        own = [change for change in changes if not isinstance(change, Indexed)]
+        calls = [(_on(owner, cql), values) for one in own for cql, values in _calls(key, one)]
+        if len(own) < len(changes):
+            yield from self._index.write([one for one in changes if isinstance(one, Indexed)])
+        if calls:
+            yield from self._database.write(calls)
 
     def renew(self, owner: str, section: str, top: str, life: float) -> Steps[None]:
         cursor = None
@@ -139,15 +146,18 @@ class CassandraBackend(Backend):
     def read_index(self, name: str) -> Steps[dict[IndexEntry, int]]:
         return self._index.read(name)
 
-    def write_index(
-        self, at: int, life: float, add: Sequence[IndexEntry], remove: Sequence[IndexEntry]
-    ) -> Steps[None]:
-        return self._index.write(at, math.ceil(life), add, remove)
+    def page_index(
+        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
+    ) -> Steps[list[IndexEntry]]:
+        return self._index.page(names, before, limit)
 
-    def read_lease(self, name: str) -> Steps[tuple[str | None, int]]:
-        rows = yield from self._database.query(READ_LEASE, _partition(THREAD + name))
-        text, life = rows[0] if rows else (None, 0)
-        return text, life or 1  # written back, a TTL of 0 would mean for ever
+    def has_threads(self) -> Steps[bool]:
+        return self._threads.has_any()
+
+    def read_leases(self, names: Sequence[str]) -> Steps[dict[str, tuple[str, int]]]:
+        rows = yield from self._database.query(READ_LEASES, [_partition(THREAD + n) for n in names])
+        # Written back, a TTL of 0 would mean for ever.
+        return {owner[1:]: (text, life or 1) for owner, text, life in rows if text}
 
     def swap_lease(
         self, name: str, old: str | None, new: str | None, life: int
@@ -176,7 +186,7 @@ def _on(owner: str, cql: str) -> str:
     return _FOR_SHARED[cql] if owner[0] == SHARED else cql
 
 
-def _calls(key: str, change: Change) -> list[Call]:
+def _calls(key: str, change: Put | Delete | Erase | Summary) -> list[Call]:
     if isinstance(change, Put):
         at, section, id, part, note, body, life = change
         _check_size(change)

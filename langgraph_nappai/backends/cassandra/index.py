@@ -1,42 +1,44 @@
 """The index of threads on Cassandra.
 
-A list of waiting threads is a queue, and a queue fills with tombstones. So it is split into
+Besides the entries of runs and those of `ordered_index`, it holds the lists of waiting threads
+that are used until a database of format 1 has been reindexed. Such a list is a queue,
+and a queue fills with tombstones. So it is split into
 buckets by time, with a directory from which a bucket that has emptied is removed. The whole gap
 between the entries that stay is deleted, as one range tombstone hides all the older ones in it.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import TypeVar
 
+from langgraph_nappai.backends.cassandra import ordered_index
 from langgraph_nappai.backends.cassandra.connection.database import (
     Call,
     Database,
     Rows,
     about_tombstones,
 )
-from langgraph_nappai.checkpoint.log.backend import IndexEntry
+from langgraph_nappai.backends.cassandra.ordered_index import DROP, DROP_GAP, LAST, PUT, SETTLED
+from langgraph_nappai.checkpoint.log.backend import ORDERED, Indexed, IndexEntry
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import IndexUnreadableError, StorageError
 from langgraph_nappai.core.steps import Steps, together
 
+T = TypeVar("T")
+
 _BUCKET = 600 * 10**6
-_SETTLED = 3600 * 10**6  # no write is in flight for this long, on any clock
 # A server warns of a request that meets 1,000 tombstones, and keeps them for ten days.
 _PAGE = 300  # entries, each of which may have the two ends of a deleted gap beside it
 _SLICE = 700  # buckets, which is about five days
 _PARTITIONS_PER_BATCH = 10  # a server warns of more
-_LAST = "\U0010ffff" * 2
 
-_KEY = "WHERE name = ? AND member = ? AND detail = ?"
-_PUT = "UPDATE {index} USING TIMESTAMP ? AND TTL ? SET listed = true " + _KEY
-_DROP = "DELETE FROM {index} USING TIMESTAMP ? " + _KEY
-_DROP_GAP = "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member > ? AND member < ?"
 _READ = "SELECT member, detail, WRITETIME(listed) FROM {index} WHERE name = ?"
 _READ_SLICE = _READ + " AND member >= ? AND member < ?"
-STATEMENTS = (_PUT, _DROP, _DROP_GAP, _READ, _READ_SLICE)
+STATEMENTS = (_READ, _READ_SLICE, *ordered_index.STATEMENTS)
 
 
 def _key(entry: IndexEntry) -> tuple[str, str, str]:
@@ -45,37 +47,58 @@ def _key(entry: IndexEntry) -> tuple[str, str, str]:
     return entry.name, entry.thread_id, entry.detail
 
 
+def _calls(change: Indexed) -> list[Call]:
+    at, life = change.at, math.ceil(change.life)
+    add, remove = ([e for e in some if e.name[0] != ORDERED] for some in change[2:])
+    buckets = {(entry.name, str(entry.stamp // _BUCKET)) for entry in add if entry.stamp}
+    calls: list[Call] = [(PUT, (now(), life, *bucket, "")) for bucket in buckets]
+    calls += [(PUT, (at, life, *_key(entry))) for entry in add]
+    calls += [(DROP, (at, *_key(entry))) for entry in remove]
+    add, remove = ([e for e in some if e.name[0] == ORDERED] for some in change[2:])
+    return [*calls, *ordered_index.calls(life, add, remove)]
+
+
+def _unless_tombstones(reading: Steps[T]) -> Steps[T]:
+    try:
+        return (yield from reading)
+    except StorageError as error:
+        if about_tombstones(error):
+            raise IndexUnreadableError(str(error)) from error
+        raise
+
+
 class Index:
     def __init__(self, database: Database, expiring: bool) -> None:
         self._database = database
         self._expiring = expiring
 
-    def write(
-        self, at: int, life: int, add: Sequence[IndexEntry], remove: Sequence[IndexEntry]
-    ) -> Steps[None]:
-        buckets = {(entry.name, str(entry.stamp // _BUCKET)) for entry in add if entry.stamp}
-        calls: list[Call] = [(_PUT, (now(), life, *bucket, "")) for bucket in buckets]
-        calls += [(_PUT, (at, life, *_key(entry))) for entry in add]
-        calls += [(_DROP, (at, *_key(entry))) for entry in remove]
+    def write(self, changes: Sequence[Indexed]) -> Steps[None]:
+        calls = [call for change in changes for call in _calls(change)]
+        groups: dict[str, list[Call]] = {}
+        for call in calls:
+            groups.setdefault(call[1][-3], []).append(call)
+        partitions = list(groups.values())
         yield from together(
-            self._database.write(calls[start : start + _PARTITIONS_PER_BATCH])
-            for start in range(0, len(calls), _PARTITIONS_PER_BATCH)
+            self._database.write(
+                [c for one in partitions[n : n + _PARTITIONS_PER_BATCH] for c in one]
+            )
+            for n in range(0, len(partitions), _PARTITIONS_PER_BATCH)
         )
 
     def read(self, name: str) -> Steps[dict[IndexEntry, int]]:
         if ":" in name:  # a run's entries, which are no queue
             rows = yield from self._database.query(_READ, name, page_size=_PAGE)
             return {IndexEntry(name, 0, member, detail): at for member, detail, at in rows}
-        try:
-            rows = yield from self._queue(name)
-        except StorageError as error:
-            if about_tombstones(error):
-                raise IndexUnreadableError(str(error)) from error
-            raise
+        rows = yield from _unless_tombstones(self._queue(name))
         return {IndexEntry(name, int(stamp), member): at for member, stamp, at in rows}
 
+    def page(
+        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
+    ) -> Steps[list[IndexEntry]]:
+        return _unless_tombstones(ordered_index.page(self._database, names, before, limit))
+
     def _queue(self, name: str) -> Steps[Rows]:
-        settled = now() - _SETTLED
+        settled = now() - SETTLED
         directory = yield from self._directory(name)
         buckets = yield from together(
             self._bucket(f"{name}:{number}", at < settled) for number, at in directory.items()
@@ -100,7 +123,7 @@ class Index:
         cuts = [str(now() // _BUCKET - age * _SLICE) for age in (2, 1)] if self._expiring else []
         slices = yield from together(
             self._database.query(_READ_SLICE, name, *bounds, page_size=_PAGE)
-            for bounds in pairwise(["", *cuts, _LAST])
+            for bounds in pairwise(["", *cuts, LAST])
         )
         return {number: at for rows in slices for number, _, at in rows}
 
@@ -110,11 +133,11 @@ class Index:
         rows = yield from self._database.query(_READ, name, page_size=_PAGE, warnings=warnings)
         if rows and is_settled and any(map(about_tombstones, warnings)):
             members = dict.fromkeys(member for member, _, _ in rows)
-            yield from self._drop_gaps(name, pairwise(["", *members, _LAST]), now() - _SETTLED)
+            yield from self._drop_gaps(name, pairwise(["", *members, LAST]), now() - SETTLED)
         return rows
 
     def _drop_gaps(self, name: str, gaps: Iterable[tuple[str, str]], at: int) -> Steps[None]:
         with suppress(StorageError):  # the listing is right without it, and a role may only read
             yield from together(
-                self._database.write([(_DROP_GAP, (at, name, *gap))]) for gap in gaps
+                self._database.write([(DROP_GAP, (at, name, *gap))]) for gap in gaps
             )

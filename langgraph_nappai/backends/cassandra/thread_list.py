@@ -14,7 +14,8 @@ from langgraph_nappai.core.steps import Steps, together
 
 ALL_THREADS = "SELECT owner, summary FROM {threads}"
 _RANGE = ALL_THREADS + " WHERE token(owner) > ? AND token(owner) <= ?"
-STATEMENTS = (ALL_THREADS, _RANGE)
+_ANY = ALL_THREADS + " LIMIT 1"
+STATEMENTS = (ALL_THREADS, _RANGE, _ANY)
 _FEWEST_RANGES = 128  # keeps 100,000 tombstones below the 1,000 a request at which a server warns
 _MOST_RANGES = 2**15
 _PAGE = 500
@@ -25,6 +26,15 @@ class ThreadList:
         self._database = database
         # A server counts an expired row as a tombstone, but not a deleted partition.
         self._ranges = _FEWEST_RANGES if expiring else 1
+
+    def has_any(self) -> Steps[bool]:
+        try:
+            rows = yield from self._database.query(_ANY)
+        except StorageError as error:
+            if not about_tombstones(error):
+                raise
+            rows = yield from self.rows()
+        return bool(rows)
 
     def rows(self) -> Steps[list[tuple[str, int]]]:
         """Each thread's owner and summary."""

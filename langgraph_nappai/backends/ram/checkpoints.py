@@ -19,13 +19,14 @@ from langgraph_nappai.checkpoint.log.backend import (
     Change,
     Delete,
     Erase,
+    Indexed,
     IndexEntry,
     Listed,
     Put,
     Row,
 )
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
-from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.checkpointer import INDEXED_METADATA, Checkpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import DONE, Steps, ready
 from langgraph_nappai.mirror.mirror import HistoryFactory
@@ -47,7 +48,7 @@ class RamBackend(Backend):
         self._deadlines: list[tuple[float, str, str, str, str]] = []
         self._summaries: dict[str, Listed] = {}
         self._listing: list[Listed] = []
-        self._index: dict[str, dict[IndexEntry, int]] = {}
+        self._index: dict[str, list[IndexEntry]] = {}  # each in order
 
     def read(
         self, owner: str, section: str, top: str, bottom: str, limit: int, cursor: Any = None
@@ -82,6 +83,8 @@ class RamBackend(Backend):
                     self._put(owner, change)
                 elif isinstance(change, Delete):
                     self._delete(owner, change)
+                elif isinstance(change, Indexed):
+                    self._change_index(change)
                 elif isinstance(change, Erase):
                     for section in [s for s in self._owners.get(owner, ()) if s < change.below]:
                         self._delete(owner, Delete(change.at, section))
@@ -106,19 +109,29 @@ class RamBackend(Backend):
 
     def read_index(self, name: str) -> Steps[dict[IndexEntry, int]]:
         with self._guard:
-            return ready(dict(self._index.get(name, {})))
+            return ready(dict.fromkeys(self._index.get(name, ()), 0))
 
-    def write_index(
-        self, at: int, life: float, add: Sequence[IndexEntry], remove: Sequence[IndexEntry]
-    ) -> Steps[None]:
+    def page_index(
+        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
+    ) -> Steps[list[IndexEntry]]:
+        found = []
         with self._guard:
-            for entry in add:
-                self._index.setdefault(entry.name, {})[entry] = at
-            for entry in remove:
-                entries = self._index.get(entry.name, {})
-                if entries.pop(entry, None) and not entries:
-                    del self._index[entry.name]
-        return DONE
+            for name in names:
+                entries = self._index.get(name, [])
+                end = bisect_left(entries, (name, *before)) if before else len(entries)
+                found += entries[max(end - limit, 0) : end]
+        return ready(sorted(found, key=itemgetter(1, 2), reverse=True)[:limit])
+
+    def _change_index(self, change: Indexed) -> None:
+        for entry in (*change.remove, *change.add):
+            entries = self._index.get(entry.name, [])
+            place = bisect_left(entries, entry)
+            if entries[place : place + 1] == [entry]:
+                del entries[place]
+            if not entries:
+                self._index.pop(entry.name, None)
+        for entry in change.add:
+            insort(self._index.setdefault(entry.name, []), entry)
 
     def _put(self, owner: str, put: Put) -> None:
         at, section, id, part, note, body, life = put
@@ -180,6 +193,7 @@ class InMemoryCheckpointer(Checkpointer):
         ttl: How long a thread or named state lives after its last write.
         max_threads: Beyond this many threads, the least recently used finished one is dropped.
         secret_names: `configurable` entries whose name ends in one of these are not stored.
+        indexed_metadata: The metadata keys by which `list_threads` finds threads without a scan.
     """
 
     def __init__(
@@ -192,6 +206,7 @@ class InMemoryCheckpointer(Checkpointer):
         ttl: inputs.Duration | None = None,
         max_threads: inputs.Count | None = None,
         secret_names: Iterable[str] = SECRET_NAMES,
+        indexed_metadata: Iterable[str] = INDEXED_METADATA,
     ) -> None:
         super().__init__(
             RamBackend(),
@@ -201,5 +216,6 @@ class InMemoryCheckpointer(Checkpointer):
             keep_last=keep_last,
             ttl=ttl,
             secret_names=secret_names,
+            indexed_metadata=indexed_metadata,
             max_threads=max_threads,
         )

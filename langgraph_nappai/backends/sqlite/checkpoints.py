@@ -25,6 +25,7 @@ from langgraph_nappai.checkpoint.log.backend import (
     Change,
     Delete,
     Erase,
+    Indexed,
     IndexEntry,
     Listed,
     Put,
@@ -32,7 +33,7 @@ from langgraph_nappai.checkpoint.log.backend import (
     Summary,
 )
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
-from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.checkpointer import INDEXED_METADATA, Checkpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.layout import MARKER_LIFE
@@ -73,7 +74,13 @@ LIST_THREADS = (
     f"WHERE (stamp, thread_id) < (?, ?) AND {LIVE} ORDER BY stamp DESC, thread_id DESC LIMIT ?"
 )
 READ_INDEX = f"SELECT at, stamp, thread_id, detail FROM nappai_index WHERE name = ? AND {LIVE}"
-READ_LEASE = f"SELECT holder, expires - {NOW} FROM nappai_leases WHERE name = ? AND {LIVE}"
+PAGE_INDEX = (
+    "SELECT * FROM (SELECT name, stamp, thread_id FROM nappai_index WHERE name = ? "
+    f"AND (stamp, thread_id) < (?, ?) AND {LIVE} ORDER BY stamp DESC, thread_id DESC LIMIT ?)"
+)
+READ_LEASES = (
+    f"SELECT name, holder, expires - {NOW} FROM nappai_leases WHERE name IN ({{}}) AND {LIVE}"
+)
 PUT_SUMMARY = upsert("nappai_threads", "thread_id", "stamp", "unfinished")
 PUT_ENTRY = upsert("nappai_index", "name, stamp, thread_id, detail")
 PUT_ERASURE = upsert("nappai_erasures", "owner, below")
@@ -84,9 +91,7 @@ RENEW = (
 )
 DELETE = "DELETE FROM nappai_rows WHERE at <= ? AND owner = ? AND "
 DELETE_SUMMARY = "DELETE FROM nappai_threads WHERE at <= ? AND thread_id = ?"
-DELETE_ENTRY = (
-    "DELETE FROM nappai_index WHERE at <= ? AND (name, stamp, thread_id, detail) = (?, ?, ?, ?)"
-)
+DELETE_ENTRY = "DELETE FROM nappai_index WHERE (name, stamp, thread_id, detail) = (?, ?, ?, ?)"
 DELETE_LEASE = "DELETE FROM nappai_leases WHERE name = ?"
 
 
@@ -140,25 +145,25 @@ class SqliteBackend(Backend):
         found = yield from self._database.query(READ_INDEX, name)
         return {IndexEntry(name, *entry): at for at, *entry in found}
 
-    def write_index(
-        self, at: int, life: float, add: Sequence[IndexEntry], remove: Sequence[IndexEntry]
-    ) -> Steps[None]:
-        def apply(db: Connection) -> None:
-            db.executemany(PUT_ENTRY, [(life, at, *entry) for entry in add])
-            db.executemany(DELETE_ENTRY, [(at, *entry) for entry in remove])
+    def page_index(
+        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
+    ) -> Steps[list[IndexEntry]]:
+        values = [value for name in names for value in (name, *(before or (math.inf, "")), limit)]
+        sql = " UNION ALL ".join([PAGE_INDEX] * len(names)) + " ORDER BY 2 DESC, 3 DESC LIMIT ?"
+        found = yield from self._database.query(sql, *values, limit)
+        return [IndexEntry(*row) for row in found]
 
-        return self._database.write(apply)
-
-    def read_lease(self, name: str) -> Steps[tuple[str | None, int]]:
-        found = yield from self._database.query(READ_LEASE, name)
-        text, life = found[0] if found else (None, 1)
-        return text, math.ceil(life)
+    def read_leases(self, names: Sequence[str]) -> Steps[dict[str, tuple[str, int]]]:
+        sql = READ_LEASES.format(", ".join("?" * len(names)))
+        found = yield from self._database.query(sql, *names)
+        return {name: (text, math.ceil(life)) for name, text, life in found}
 
     def swap_lease(
         self, name: str, old: str | None, new: str | None, life: int
     ) -> Steps[str | None]:
         def swap(db: Connection) -> str | None:
-            text: str | None = next((text for text, _ in db.execute(READ_LEASE, [name])), None)
+            found = db.execute(READ_LEASES.format("?"), [name])
+            text: str | None = next((text for _, text, _ in found), None)
             if text != old:
                 return text
             db.execute(*((PUT_LEASE, (life, name, new)) if new else (DELETE_LEASE, (name,))))
@@ -188,6 +193,9 @@ def _apply(db: Connection, owner: str, changes: Sequence[Change]) -> None:
             values = [one for one in change[1:4] if one is not None]
             terms = ("section = ?", "id <= ?" if change.and_below else "id = ?", "part = ?")
             db.execute(DELETE + " AND ".join(terms[: len(values)]), (change.at, owner, *values))
+        elif isinstance(change, Indexed):
+            db.executemany(DELETE_ENTRY, change.remove)
+            db.executemany(PUT_ENTRY, [(change.life, change.at, *entry) for entry in change.add])
         elif isinstance(change, Erase):
             db.execute(DELETE + "section < ?", (change.at, owner, change.below))
             db.execute(DELETE_SUMMARY, (change.at, owner[1:]))
@@ -217,6 +225,7 @@ class SqliteCheckpointer(Checkpointer):
         keep_last: inputs.Count | None = None,
         ttl: inputs.Duration | None = None,
         secret_names: Iterable[str] = SECRET_NAMES,
+        indexed_metadata: Iterable[str] = INDEXED_METADATA,
         _read_only: bool = False,
     ) -> None:
         super().__init__(
@@ -227,4 +236,5 @@ class SqliteCheckpointer(Checkpointer):
             keep_last=keep_last,
             ttl=ttl,
             secret_names=secret_names,
+            indexed_metadata=indexed_metadata,
         )

@@ -16,6 +16,8 @@ from langgraph_nappai.core.steps import DONE, Steps, ready
 
 # An owner is one of these letters, followed by a thread id or by the key of a shared named state.
 THREAD, SHARED = "t", "k"
+# Index names that begin with this are read by `page_index`. A scope and a status follow.
+ORDERED, ALL_THREADS = "@", ""
 LAST = "\U0010ffff"  # sorts after any id or section
 
 
@@ -67,9 +69,6 @@ class Summary(NamedTuple):
     life: float
 
 
-Change: TypeAlias = Put | Delete | Erase | Summary
-
-
 class Listed(NamedTuple):
     stamp: int
     thread_id: str
@@ -85,12 +84,25 @@ class IndexEntry(NamedTuple):
     detail: str = ""
 
 
+class Indexed(NamedTuple):
+    """Changes to the index. They need not be atomic with the others, but must not come later."""
+
+    at: int
+    life: float
+    add: Sequence[IndexEntry]
+    remove: Sequence[IndexEntry]
+
+
+Change: TypeAlias = Put | Delete | Erase | Summary | Indexed
+
+
 class Backend(ABC):
     # Whether other processes may use the same storage. If not, no method may wait for anything.
     is_shared = True
     # The seconds for which a worker may act on a thread's header without reading it again.
     # Whoever removes rows waits this long for the other workers.
     header_validity: float
+    pages_threads = True  # whether `list_threads` reads no more than it is asked for
 
     @abstractmethod
     def read(
@@ -129,12 +141,22 @@ class Backend(ABC):
         """The entries under a name, each with the timestamp at which it was written."""
 
     @abstractmethod
+    def page_index(
+        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
+    ) -> Steps[list[IndexEntry]]:
+        """The next entries by stamp and thread id, descending: at least `limit`, if there are."""
+
     def write_index(
         self, at: int, life: float, add: Sequence[IndexEntry], remove: Sequence[IndexEntry]
-    ) -> Steps[None]: ...
+    ) -> Steps[None]:
+        return self.write(THREAD, [Indexed(at, life, add, remove)]) if add or remove else DONE
 
-    def read_lease(self, name: str) -> Steps[tuple[str | None, int]]:
-        """A lease's text, if any, and its life rounded up. Only shared storage has leases."""
+    def has_threads(self) -> Steps[bool]:
+        listed = yield from self.list_threads(None, 1)
+        return bool(listed)
+
+    def read_leases(self, names: Sequence[str]) -> Steps[dict[str, tuple[str, int]]]:
+        """Each lease's text, and its life rounded up. Only shared storage has leases."""
         raise NotImplementedError
 
     def swap_lease(

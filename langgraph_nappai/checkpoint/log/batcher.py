@@ -63,7 +63,7 @@ class WriteBatcher:
         stored = False
         try:
             # Both may carry a chunk that neither knew to be stored.
-            merged = {c[1:4] if isinstance(c, Put) else c: c for c in _all(waiting, changes)}
+            merged = {c[1:4] if isinstance(c, Put) else id(c): c for c in _all(waiting, changes)}
             yield from send(list(merged.values()))
             stored = True
         finally:

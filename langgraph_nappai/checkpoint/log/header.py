@@ -7,11 +7,13 @@ delete ranks below that delete, and is never seen, not even for a moment.
 
 from __future__ import annotations
 
+import json
 import math
 import threading
 from typing import NamedTuple
 
 from langgraph_nappai.checkpoint.log.backend import Put, Row
+from langgraph_nappai.checkpoint.log.listing import Listing
 from langgraph_nappai.format.layout import (
     ALIVE,
     BORN,
@@ -21,7 +23,9 @@ from langgraph_nappai.format.layout import (
     EPOCH,
     FENCE,
     HEADER,
+    LISTED,
     MIRRORED,
+    UPDATE,
 )
 from langgraph_nappai.format.records import Record
 
@@ -40,7 +44,7 @@ class Fence(NamedTuple):
 class ThreadHeader:
     __slots__ = (
         *("_guard", "_notes", "_seen", "checked_at", "clock", "cut", "deleted_up_to", "epoch"),
-        *("fence", "format", "mirrored", "namespaces"),
+        *("fence", "format", "mirrored", "namespaces", "listing", "updates"),
     )
 
     def __init__(self, guard: threading.RLock) -> None:
@@ -51,6 +55,8 @@ class ThreadHeader:
         self.mirrored: str | None = None
         self.fence: Fence | None = None
         self.namespaces: tuple[str, ...] = ()
+        self.listing: Listing | None = None
+        self.updates: dict[str, tuple[int, str]] = {}  # timestamps and notes; replaced, not changed
         self.checked_at = -math.inf  # when the latest read of it was sent, on the monotonic clock
         self.clock = self._seen = 0
         self._notes: dict[str, tuple[int, str]] = {}
@@ -68,16 +74,29 @@ class ThreadHeader:
                 self.cut = note
             elif part == MIRRORED:
                 self.mirrored = note
+            elif part == LISTED:
+                self.listing = Listing(*json.loads(note))
+            elif part.startswith(UPDATE):
+                self.updates = self.updates | {part: (at, note)}
             elif part == FENCE:
                 grant, stamp, head_id = note.split(" ", 2)
                 self.fence = Fence(int(grant), int(stamp), head_id)
             elif part.startswith(CHILD) and part[1:] not in self.namespaces:
                 self.namespaces += (part[1:],)
 
+    def unlearn(self, part: str) -> None:
+        """Let the next read replace this row, whatever its timestamp."""
+        with self._guard:
+            self._notes.pop(part, None)
+
     def notes(self) -> list[tuple[str, int, str]]:
         """The part, timestamp and note of each row that lives as long as the checkpoints do."""
         with self._guard:
-            return [(p, *row) for p, row in self._notes.items() if p not in (ALIVE, BORN, EPOCH)]
+            return [
+                (p, *row)
+                for p, row in self._notes.items()
+                if p not in (ALIVE, BORN) and not outlasts_checkpoints(p)
+            ]
 
     def saw(self, rows: list[Row]) -> None:
         self._seen = max([self._seen, *(row.at for row in rows)])
@@ -91,6 +110,10 @@ class ThreadHeader:
         with self._guard:
             self.clock = max(self.clock, after) + 1
             return self.clock
+
+
+def outlasts_checkpoints(part: str) -> bool:
+    return part in (EPOCH, LISTED) or part.startswith(UPDATE)
 
 
 def header_row(at: int, part: str, note: str, life: float) -> Put:

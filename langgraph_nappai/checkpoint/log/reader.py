@@ -14,7 +14,7 @@ from langgraph_nappai.checkpoint.log.backend import THREAD, Backend, Row
 from langgraph_nappai.checkpoint.log.chunk_cache import ChunkCache
 from langgraph_nappai.checkpoint.log.entries import Entry, EntryCache
 from langgraph_nappai.checkpoint.log.expiry import Expiry, has_expired
-from langgraph_nappai.checkpoint.log.header import ThreadHeader
+from langgraph_nappai.checkpoint.log.header import ThreadHeader, outlasts_checkpoints
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import OutdatedError, StorageError, check_format
 from langgraph_nappai.core.steps import DONE, Steps, ready, together
@@ -36,6 +36,7 @@ from langgraph_nappai.format.values import Value
 
 _KEYS_PER_READ = 100
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2000  # rows
+_SPARE_HEADER_ROWS = 3
 _PAGE_BYTES = 1024 * 1024
 _SECTIONS_PER_READ = 20
 
@@ -243,6 +244,8 @@ class ThreadReader:
     ) -> Steps[tuple[list[Row], str]]:
         """Rows until `limit` records are among them, and the id down to which that is all."""
         size = _FIRST_PAGE if limit is None else min(3 * limit + 5, _FIRST_PAGE)
+        if top == HEADER:
+            size += len(self.header.updates) or _SPARE_HEADER_ROWS
         rows: list[Row] = []
         cursor, first_part, records = None, 0, 0
         while True:
@@ -310,7 +313,7 @@ class ThreadReader:
                 raise OutdatedError(f"thread {self.thread_id!r} was deleted or has expired")
             cut, fence, self.expired = header.cut, header.fence, expired
             for part, row in found.items():
-                if part == EPOCH or not expired:
+                if not expired or outlasts_checkpoints(part):
                     header.learn(part, row.note or "", row.at)
             header.saw(rows)
             header.confirm(time_of_day, sent_at)

@@ -8,19 +8,20 @@ write, or the writer sees the remover, and then sends again what it shares with 
 
 from __future__ import annotations
 
+import math
 import os
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from langgraph_nappai.checkpoint.log import index
 from langgraph_nappai.checkpoint.log.backend import (
     Backend,
     Change,
     Delete,
-    IndexEntry,
+    Indexed,
     Put,
     Summary,
 )
@@ -34,6 +35,9 @@ from langgraph_nappai.format.chunks import Cipher, Tip
 from langgraph_nappai.format.layout import CHECKPOINTS, CHILD, CUT, FENCE, HIDDEN, RECORD, WRITES
 from langgraph_nappai.format.records import FORMAT, ROOT, Place, Record, Writes, tips_of
 from langgraph_nappai.format.values import Value
+
+if TYPE_CHECKING:
+    from langgraph_nappai.checkpoint.catalog import Catalog
 
 _CHILDREN_REMEMBERED = 16
 _CACHED_ROOT_ENTRIES = 6
@@ -70,6 +74,8 @@ class ThreadLog(ThreadReader):
     ) -> None:
         super().__init__(backend, thread_id, ttl)
         self.removal: Removal | None = None
+        self.catalog: Catalog  # set when the log is opened for writing
+        self.queues_status = False  # as format 1 did, because `reindex` has yet to run
         self._on_growth = on_growth
         self._caches_all = caches_all
         self._batcher = WriteBatcher(self.guard)
@@ -98,6 +104,7 @@ class ThreadLog(ThreadReader):
         fence: Fence | None,
         hide: Sequence[Place],
         relists: bool,
+        listing: list[Change],
     ) -> Steps[None]:
         """Store a record, and with it hide the checkpoints in `hide`."""
         header, life, cut = self.header, self.expiry.life, self.header.cut
@@ -116,15 +123,14 @@ class ThreadLog(ThreadReader):
             notes.append(header_row(at, CHILD + ns, "", life))
         if fence and sets_fence:
             notes.append(header_row(at, FENCE, " ".join(map(str, fence)), life))
-        changes: list[Change] = [*notes]
+        changes: list[Change] = [*notes, *listing]
         moves_head = before is None or record.id > before.id
         if (moves_head and relists) or not header.format:
             changes.append(Summary(at, record.stamp, record.scheduled or ns != ROOT, life))
-        writing = self._append(at, rows, record.values(), changes, cipher, parent)
         if record.run_id and not (parent and parent.run_id == record.run_id):
             entries = [index.run_entry(self.thread_id, ns, record.run_id)]
-            writing = self._indexed(at, entries, writing, first=False)
-        yield from writing
+            changes.append(Indexed(at, life, entries, []))
+        yield from self._append(at, rows, record.values(), changes, cipher, parent)
         for note in notes:
             header.learn(note.part, note.note or "", at)
         if cut != header.cut and parent and record.delta_depths:
@@ -132,30 +138,44 @@ class ThreadLog(ThreadReader):
         if (
             moves_head
             and before
-            and before.writes
+            and self.queues_status
             and (answered := index.status_entries(self.thread_id, before))
         ):
             with suppress(StorageError):  # the checkpoint is stored, and a listing checks anyway
                 yield from self.backend.write_index(header.tick(), 0, [], answered)
 
     def add_writes(
-        self, ns: str, id: str, writes: Writes, cipher: Cipher, put_follows: bool
+        self,
+        ns: str,
+        id: str,
+        writes: Writes,
+        cipher: Cipher,
+        put_follows: bool,
+        listing: list[Change],
     ) -> Steps[None]:
         at, body = self.header.tick(), writes.pack()
         rows = [NewRow(ns, id, writes_part(writes, body), body, writes)]
         head, values = self.head, [writes.payload]
-        if writes.stopped and (head is None or id >= head.id or ns != ROOT):
-            summary = Summary(at, writes.stamp, True, self.expiry.life)
-            writing = self._append(at, rows, values, [summary], cipher, None)
-            return self._indexed(at, [index.status_entry(self.thread_id, writes)], writing, True)
+        if listing:
+            changes = [*listing, Summary(at, writes.stamp, True, self.expiry.life)]
+            if self.queues_status:
+                entries = [index.status_entry(self.thread_id, writes)]
+                changes.append(Indexed(at, self.expiry.life, entries, []))
+            return self._append(at, rows, values, changes, cipher, None)
         # The put waits for a delta channel's writes, so those cannot wait for the put.
         may_wait = put_follows and head is not None and not (writes.stopped or head.delta_depths)
         return self._append(at, rows, values, [], cipher, None, may_wait)
 
     def set_note(self, part: str, note: str) -> Steps[None]:
-        at = self.header.tick()
-        yield from self.write([header_row(at, part, note, self.expiry.life)])
-        self.header.learn(part, note, at)
+        return self.write_header([header_row(self.header.tick(), part, note, self.expiry.life)])
+
+    def write_header(self, changes: list[Change]) -> Steps[None]:
+        """Write to the header and the index, without extending the thread's life."""
+        if changes:
+            yield from self.write(changes)
+        for change in changes:
+            if isinstance(change, Put):
+                self.header.learn(change.part, change.note or "", change.at)
 
     def cut(self, changes: Iterable[Change], kept_children: Sequence[str] = ()) -> Steps[int]:
         """Hide or remove rows, and tell every worker so. Return the announcement's timestamp."""
@@ -180,7 +200,7 @@ class ThreadLog(ThreadReader):
         at, life = self.header.tick(), self.expiry.life
         summary = Summary(at, 0, False, 0)
         if latest and latest.record:
-            entries = index.status_entries(self.thread_id, latest)
+            entries = index.status_entries(self.thread_id, latest) * self.queues_status
             yield from self.backend.write_index(at, life, entries, [])
             summary = latest.summary(at, life)
         yield from self.write([summary])
@@ -201,17 +221,6 @@ class ThreadLog(ThreadReader):
         lifetimes = self.expiry.rows_for_write(self.header.tick(), 0, began)
         yield from self.write([*notes, *lifetimes])
         self.expiry.written(began, all_rows=True)
-
-    def _indexed(
-        self, at: int, entries: list[IndexEntry], writing: Steps[None], first: bool
-    ) -> Steps[None]:
-        """Write to the index as well; `first` if the thread must never be missing from it."""
-        indexing = self.backend.write_index(at, self.expiry.life, entries, [])
-        try:
-            yield from together([indexing, writing], width=1 if first else 2)
-        except OutdatedError:  # a delete outranks what is written to the thread, but not the index
-            yield from self.backend.write_index(at, 0, [], entries)
-            raise
 
     def _append(
         self,
@@ -264,6 +273,15 @@ class ThreadLog(ThreadReader):
         self._sending |= keys
         try:
             yield from write(changes, self._send)
+        except BaseException as error:
+            added = [entry for one in changes if isinstance(one, Indexed) for entry in one.add]
+            if added:  # what the header noted ahead of this write has to be read again
+                self.header.unlearn(layout.LISTED)
+                self.expiry.trusted_until = -math.inf
+            if isinstance(error, OutdatedError) and self.gone:
+                # A delete outranks what is written to the thread, but not to the index.
+                yield from self.backend.write_index(self.header.tick(), 0, [], added)
+            raise
         finally:
             self._sending -= keys
 
