@@ -17,7 +17,6 @@ from langgraph_nappai.checkpoint.catalog import Catalog
 from langgraph_nappai.checkpoint.hooks import TranscriptHooks
 from langgraph_nappai.checkpoint.locks import Hold
 from langgraph_nappai.checkpoint.log.backend import THREAD, Backend
-from langgraph_nappai.checkpoint.saver import Saver
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core import inputs
@@ -26,6 +25,7 @@ from langgraph_nappai.core.steps import Closing, Steps, arun, ready, retrying, r
 from langgraph_nappai.format.layout import STATES
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
+from langgraph_nappai.mirror.saver import RewindingSaver
 from langgraph_nappai.states import results
 from langgraph_nappai.states.results import OperationStatus, StateResult
 from langgraph_nappai.states.scope import Scope
@@ -54,7 +54,7 @@ def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return given
 
 
-class Checkpointer(Saver, Closing):
+class Checkpointer(RewindingSaver, Closing):
     def __init__(
         self,
         backend: Backend,
@@ -79,6 +79,7 @@ class Checkpointer(Saver, Closing):
         )
         hooks = TranscriptHooks() if history is None else Mirror(history, messages_key, threads)
         super().__init__(threads, hooks, serde, secret_names)
+        self._messages_key = str(messages_key).strip()
 
     def _get_thread(self, thread_id: inputs.Id) -> Steps[ThreadInfo | None]:
         """A thread's status, interrupts, errors and metadata, or None if it is unknown."""

@@ -34,6 +34,12 @@ def identifier(value: object, name: str) -> str:
     return str(value)
 
 
+def message_id(value: object, name: str) -> str:
+    if hasattr(value, "content"):
+        raise TypeError(f"{name} must be the id of a message, not the message; pass its .id")
+    return identifier(value, name)
+
+
 def identifiers(values: Iterable[object], name: str) -> list[str]:
     if isinstance(values, str | int | UUID):
         raise TypeError(f"{name} must be a list of ids; write [{values!r}] for one")

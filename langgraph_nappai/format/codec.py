@@ -110,6 +110,10 @@ class Codec:
             value = nesting.put_back(value, path, messages.unpack(packed, self.inner))
         return value
 
+    def may_contain(self, value: Value, text: str) -> bool:
+        """False only if no string in the value is this text. Nothing is deserialized."""
+        return not self._quick or text.encode(errors="replace") in self.chunker.join(value)
+
     def entries(self, items: list[Any]) -> list[Any]:
         """Items in the form that `messages.rebuild` takes."""
         if not self._quick:

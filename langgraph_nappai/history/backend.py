@@ -11,6 +11,11 @@ from langgraph_nappai.core.steps import DONE, Steps
 
 # Seconds by which marks outlive `ttl`. They are written before their rows, and read after them.
 MARKS_OUTLIVE = 10
+# From the time 1 to the last. Ids of the time 0 are those of chunks and of the index.
+ALL_MARKS = (
+    UUID("00000001-0000-1000-8000-000000000000"),
+    UUID("ffffffff-ffff-1fff-8000-000000000000"),
+)
 
 
 class Row(NamedTuple):
@@ -23,6 +28,7 @@ class Change(NamedTuple):
     added: Sequence[Row] = ()
     edited: Sequence[Row] = ()
     marks: Sequence[Row] = ()  # each says where its row is in a graph's state; stored apart
+    by_id: Sequence[Row] = ()  # index entries, each with the id of a row as its body
 
 
 class ChatBackend(ABC):
@@ -51,12 +57,12 @@ class ChatBackend(ABC):
         """When each row from `since` on was written, without its body."""
 
     @abstractmethod
-    def oldest(self, session: str) -> Steps[list[Row]]:
-        """The first row, if there is one."""
+    def oldest(self, session: str, since: UUID | None) -> Steps[list[Row]]:
+        """The first row from `since` on, if there is one."""
 
     @abstractmethod
-    def marks(self, session: str) -> Steps[list[Row]]:
-        """All marks but those whose id has the time 0."""
+    def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
+        """The marks from one id to another, both included."""
 
     @abstractmethod
     def mark(self, session: str, id: UUID) -> Steps[Row | None]: ...

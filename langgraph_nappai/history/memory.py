@@ -12,14 +12,11 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of
 from langgraph_nappai.core.steps import DONE, Closing, Steps, paged_twins, run, twins
+from langgraph_nappai.history import branch
 from langgraph_nappai.history.attempts import Attempts
-from langgraph_nappai.history.backend import ChatBackend, Row
+from langgraph_nappai.history.backend import ChatBackend
 from langgraph_nappai.history.session import Newest, Session, audit
 from langgraph_nappai.history.window import StartOn, recent_messages, starts_turn
-
-
-def _oldest_first(session: Session, page: list[Row]) -> list[BaseMessage]:
-    return [message for _, message in session.decode(reversed(page))]
 
 
 class ChatHistory(BaseChatMessageHistory):
@@ -49,27 +46,40 @@ class ChatHistory(BaseChatMessageHistory):
     def _get_messages(self) -> Steps[list[BaseMessage]]:
         """The whole transcript."""
         session = self._session
-        page = yield from self._read(session, None)
-        return _oldest_first(session, page)
+        yield from self._write_deferred(session)
+        page = yield from session.rows()
+        self._just_read = {session: Newest(page[0].id.time, page[0].written) if page else Newest()}
+        return [message for _, message in session.decode(reversed(page))]
 
     def _recent(
         self, n: inputs.Count = 10, *, include_system: bool = False, start_on: StartOn = None
     ) -> Steps[list[BaseMessage]]:
-        """`recent_messages(history.messages, n, ...)`, reading about `n` rows."""
+        """`recent_messages` of the current branch, reading about `n` rows."""
         session, wanted = self._session, inputs.count(n, "n")
-        size = max(wanted, 1)
-        page = yield from self._read(session, size)
-        messages = _oldest_first(session, page)
-        while len(page) == size and not (
-            len(messages) >= wanted and any(map(starts_turn, messages))
-        ):
+        yield from self._write_deferred(session)
+        reader, size = branch.BranchReader(session, guess=True), max(wanted, 1)
+        found = yield from reader.read(size)
+        while reader.has_more and not any(starts_turn(message) for _, message in found):
             size = min(2 * size, 1000)
-            page = yield from session.rows(size, page[-1].id)
-            messages = _oldest_first(session, page) + messages
-        if inputs.flag(include_system, "include_system") and len(page) == size:
-            oldest = yield from session.oldest()
-            messages[:0] = _oldest_first(session, [row for row in oldest if row.id != page[-1].id])
+            found[:0] = yield from reader.read(size)
+        self._just_read = {session: reader.newest}
+        if inputs.flag(include_system, "include_system") and reader.has_more:
+            found[:0] = yield from reader.first()
+        messages = [message for _, message in found]
         return recent_messages(messages, wanted, include_system=include_system, start_on=start_on)
+
+    def _page(
+        self, limit: inputs.Count = 50, before: inputs.Id | None = None
+    ) -> Steps[list[BaseMessage]]:
+        """The last `limit` messages of the current branch, oldest first, as a chat window shows.
+
+        Args:
+            before: The id of a message, such as the first of a page. The page ends ahead of it.
+        """
+        session, most = self._session, inputs.count(limit, "limit")
+        id = None if inputs.is_blank(before) else inputs.message_id(before, "before")
+        yield from self._write_deferred(session)
+        return (yield from branch.page(session, most, id))
 
     def add_user_message(self, message: HumanMessage | str) -> None:
         # A pair has no id of its own, so a retry is the same as the attempt before it.
@@ -105,13 +115,8 @@ class ChatHistory(BaseChatMessageHistory):
         write = self._memory._deferred.get(session.id)
         return write() if write else DONE
 
-    def _read(self, session: Session, limit: int | None) -> Steps[list[Row]]:
-        yield from self._write_deferred(session)
-        page = yield from session.rows(limit)
-        self._just_read = {session: Newest(page[0].id.time, page[0].written) if page else Newest()}
-        return page
-
     aget_messages = twins(_get_messages)[1]
+    page, apage = twins(_page)
     recent, arecent = twins(_recent)
     add_messages, aadd_messages = twins(_add_messages)
     last_added, alast_added = twins(_last_added)

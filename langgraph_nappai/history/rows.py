@@ -22,6 +22,8 @@ PLACEHOLDER = "nappai_placeholder"  # in the `additional_kwargs` of what stands 
 _BYTES = os.urandom(16).hex()  # tags base64 while a message is encoded, and is never stored
 _SPARE_DEPTH = 100  # a reader's call stack may be deeper than the writer's
 GAP = 10  # ticks from one row to the next, which leaves room to put a row between them
+BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
+_STAND_IN = "row-"
 _KINDS = ("Human", "AI", "System", "Chat", "Function", "Tool")
 _READABLE = {"remove", *(k.lower() for k in _KINDS), *(f"{k}MessageChunk" for k in _KINDS)}
 
@@ -120,3 +122,26 @@ def row_id(ticks: int, tail: int) -> UUID:
     """A version 1 UUID: a time in ticks of 100 ns, and 62 bits that tell writers apart."""
     clock = (ticks & 0xFFFFFFFF) << 32 | (ticks >> 32 & 0xFFFF) << 16 | 0x1000 | ticks >> 48
     return UUID(int=clock << 64 | 1 << 63 | tail)
+
+
+def id_after(ticks: int) -> UUID:
+    """An id between the rows of this time and those of the next."""
+    # Cassandra compares the last bytes as signed, so a row of the next time can rarely be below.
+    return row_id(min(ticks + 1, 2**60 - 1), 0)
+
+
+def is_by_graph(id: UUID) -> bool:
+    return id.clock_seq == BY_GRAPH
+
+
+def stand_in_id(id: UUID) -> str:
+    """The id that a message without one gets from its row."""
+    return f"{_STAND_IN}{id}"
+
+
+def row_of_stand_in(message_id: str) -> UUID | None:
+    try:
+        id = UUID(message_id.removeprefix(_STAND_IN))
+    except ValueError:
+        return None
+    return id if message_id == stand_in_id(id) else None

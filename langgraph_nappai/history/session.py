@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import UnreadableMessageError
 from langgraph_nappai.core.steps import Steps, together
-from langgraph_nappai.history import overflow, rows
+from langgraph_nappai.history import marks, overflow, rows
 from langgraph_nappai.history.backend import Change, ChatBackend, Row
 
 logger = logging.getLogger("langgraph_nappai")
@@ -74,9 +74,18 @@ class Session:
         audit(self._backend, "read", self.id)
         return (yield from self._with_chunks(found))
 
-    def oldest(self) -> Steps[list[Row]]:
-        found = yield from self._backend.oldest(self.id)
+    def oldest(self, since: UUID | None = None) -> Steps[list[Row]]:
+        found = yield from self._backend.oldest(self.id, since)
         return (yield from self._with_chunks(found))
+
+    def marks(self, first: UUID, last: UUID) -> Steps[dict[UUID, dict[str, Any]]]:
+        found = yield from self._backend.marks(self.id, (first, last))
+        return {mark.id: marks.read(mark) for mark in found}
+
+    def indexed(self, message_id: str) -> Steps[UUID | None]:
+        """The row that the index names for a message. It may be gone, or be another's."""
+        entry = yield from self._backend.mark(self.id, marks.index_id(message_id))
+        return UUID(entry.body) if entry else None
 
     def _with_chunks(self, found: list[Row]) -> Steps[list[Row]]:
         for index, row in enumerate(found):
@@ -97,8 +106,8 @@ class Session:
         found = yield from self.rows()
         # A change to marks also rewrites the newest row, so one that this misses shows later.
         if found:
-            marks = yield from self._backend.marks(self.id)
-            return found, marks, max(row.written for row in (*found, *marks))
+            notes = yield from self._backend.marks(self.id)
+            return found, notes, max(row.written for row in (*found, *notes))
         # The table may be a new one, in which an empty session is no sign of a clear.
         cleared, _ = yield from together([self._backend.cleared_at(self.id), self.identity(True)])
         return [], [], cleared
@@ -121,8 +130,10 @@ class Session:
 
     def write(self, change: Change) -> Steps[None]:
         added, edited = ([*map(overflow.split, some)] for some in (change.added, change.edited))
-        marks = [*(chunk for _, chunks in (*added, *edited) for chunk in chunks), *change.marks]
-        stored = Change([row for row, _ in added], [row for row, _ in edited], marks)
+        notes = [*(chunk for _, chunks in (*added, *edited) for chunk in chunks), *change.marks]
+        stored = Change([row for row, _ in added], [row for row, _ in edited], notes)
+        entries = map(marks.index_entry, (*stored.added, *stored.edited))
+        stored = stored._replace(by_id=[entry for entry in entries if entry])
         yield from self._backend.write(self.id, stored)
         for row in (*stored.added, *stored.edited):
             ids = overflow.chunk_ids(row)
@@ -136,8 +147,8 @@ class Session:
 
     def clear(self) -> Steps[None]:
         reads = self.stamps(None, None), self._backend.marks(self.id)
-        stamps, marks, cleared = yield from together([*reads, self._backend.cleared_at(self.id)])
-        latest = max([cleared, *stamps.values(), *(mark.written for mark in marks)])
+        stamps, notes, cleared = yield from together([*reads, self._backend.cleared_at(self.id)])
+        latest = max([cleared, *stamps.values(), *(mark.written for mark in notes)])
         # The margin also hides the next writes of a graph run that began before this clear.
         yield from self._backend.clear(self.id, max(now(), latest + 100))
         audit(self._backend, "clear", self.id)

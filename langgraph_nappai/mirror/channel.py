@@ -117,8 +117,8 @@ def with_task_writes(
             new = new[len(messages) :]
         if entry.record and key in (entry.record.delta_depths or ()):
             new = list(map(_as_message, new))
-        known = set(filter(None, map(_id_of, result)))
-        result += [item for item in new if _id_of(item) not in known]
+        known = set(filter(None, map(id_of, result)))
+        result += [item for item in new if id_of(item) not in known]
     return result
 
 
@@ -129,7 +129,7 @@ def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:
         if (whole := _overwrite(write)) is not None:
             state, write = {}, whole
         for item in _listed(write):
-            id, removes = _id_of(item), _is_removal(item)
+            id, removes = id_of(item), _is_removal(item)
             if not removes:
                 state[id or object()] = _as_message(item)
             elif id == REMOVE_ALL_MESSAGES:
@@ -164,7 +164,7 @@ def _listed(write: Any) -> list[Any]:
     return write if isinstance(write, list) else [write]
 
 
-def _id_of(item: Any) -> Any:
+def id_of(item: Any) -> Any:
     return item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
 
 

@@ -9,37 +9,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
 from langgraph_nappai.core.clock import now, ticks_at
-from langgraph_nappai.core.errors import check_format
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.backend import Change, Row
+from langgraph_nappai.history.marks import FORMAT
+from langgraph_nappai.history.marks import read as read_mark
 from langgraph_nappai.history.session import Session, Transcript
+from langgraph_nappai.mirror.branches import Fork, TrackedRow, switch, update_spans
 from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, unique
 
-FORMAT = 1
-_BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
 _BYTES_PER_MESSAGE = 500
-
-
-@dataclass(slots=True)
-class TrackedRow:
-    """A message that the transcript has."""
-
-    row_id: UUID
-    written: int
-    digest: bytes
-    place: int | None  # orders the state; None when the message is not in it
-    # A summary lives in its mark alone. It counts only while the row that it follows exists,
-    # because langchain-community's `clear()` removes rows and knows nothing of marks.
-    follows: str | None = None
-    marked: bool = False
 
 
 class SyncState:
@@ -75,7 +60,7 @@ class SyncState:
         self._newest = found[0] if found else None
         self._expected = {row.id: row.written for row in found[:1]}
         self._newest_mark = next((m for m in marked if m.id in self._expected), None)
-        marks = {mark.id: _read_mark(mark) for mark in marked}
+        marks = {mark.id: read_mark(mark) for mark in marked}
         row_ids = {str(row.id) for row in found} if marks else ()
         hidden = [
             mark._replace(body=marks[mark.id]["body"])
@@ -84,14 +69,15 @@ class SyncState:
         ]
         self._tracked, placed, key_hashes = {}, [], set()
         for row, message in self.transcript.decode([*reversed(found), *hidden]):
-            if row.id.clock_seq == _BY_GRAPH:
+            if rows.is_by_graph(row.id):
                 if row.id.node in key_hashes and message.id in self._tracked:
                     continue  # two workers mirrored one checkpoint at once
                 key_hashes.add(row.id.node)
-            message.id = message.id or f"row-{row.id}"
+            message.id = message.id or rows.stand_in_id(row.id)
             mark = marks.get(row.id, {})
             place, follows = mark.get("place", row.id.time), mark.get("witness")
             tracked = TrackedRow(row.id, row.written, digest(row.body), place, follows, bool(mark))
+            tracked.replaced, tracked.span = mark.get("replaced"), mark.get("span")
             key = unique(message.id, self._tracked)
             self._tracked[key] = tracked
             if place is not None:
@@ -130,7 +116,7 @@ class SyncState:
 
     def has_turn_of_another_worker(self) -> bool:
         return any(
-            tracked.place and tracked.row_id.clock_seq == _BY_GRAPH and key not in self.digests
+            tracked.place and rows.is_by_graph(tracked.row_id) and key not in self.digests
             for key, tracked in self._tracked.items()
         )
 
@@ -142,15 +128,19 @@ class SyncState:
 
     def append(self, items: list[Item], stamp: int) -> None:
         """Plan the writes for new messages at the end of the state."""
-        self._plan(items, [], stamp)
+        self._plan(items, [], stamp, [])
         self.digests.update((item.key, item.digest) for item in items)
         self.length = len(self.digests)
 
-    def replace(self, items: list[Item], stamp: int) -> None:
+    def replace(self, items: list[Item], stamp: int, fork: Fork | None = None) -> None:
         """Plan the writes for any change. Rows that the graph has never seen are left alone."""
         state = {item.key: item.digest for item in items}
         self._follow_new_ids(items, state)
-        self._plan(items, [key for key in self.digests if key not in state], stamp)
+        switched = []
+        if fork:
+            rest = (row for key, row in self._tracked.items() if key not in self.digests)
+            switched = switch(self._tracked, fork, {row.row_id for row in rest if row.place})
+        self._plan(items, [key for key in self.digests if key not in state], stamp, switched)
         self.digests, self.length = state, len(state)
 
     def send(self) -> Steps[None]:
@@ -175,13 +165,18 @@ class SyncState:
         """The fallback result of an unanswered tool call gets a row only when the graph goes on."""
         return key.startswith(UNANSWERED_PREFIX) and key not in self._tracked
 
-    def _plan(self, items: list[Item], removed: list[str], stamp: int) -> None:
+    def _plan(
+        self, items: list[Item], removed: list[str], stamp: int, switched: list[TrackedRow]
+    ) -> None:
         self._clock += 1
         newest = self._newest
         added: list[Row] = []
         edited: list[Row] = []
         marks: list[Row] = []
         for item, tracked, is_new, moved in self._placed(items, stamp):
+            if tracked.replaced is not None:  # what is in the state is on the current branch
+                tracked.replaced = None
+                switched.append(tracked)
             rewritten = item.digest not in (tracked.digest, self.digests.get(item.key))
             if is_new and item.hidden and newest:
                 tracked.follows = str(newest.id)
@@ -197,10 +192,7 @@ class SyncState:
                 marks.append(self._mark(tracked, item))
             if rewritten:
                 tracked.digest = item.digest
-        for key in removed:
-            if (gone := self._tracked.get(key)) and gone.place is not None:
-                gone.place = None
-                marks.append(self._mark(gone, None))
+        marks += self._marks_outside_state(removed, switched)
 
         new_ids = {row.id for row in added}
         # `has_changed` reads only from the newest row on, so a change behind it must show there.
@@ -224,8 +216,17 @@ class SyncState:
         self._clock = max([self._clock, *(row.written for row in (*edited, *marks))])
         if added or edited or marks:
             before = self._unsent or Change()
-            new = zip(before, (added, edited, marks), strict=True)
+            new = zip(before, Change(added, edited, marks), strict=True)
             self._unsent = Change(*([*earlier, *later] for earlier, later in new))
+
+    def _marks_outside_state(self, removed: list[str], switched: list[TrackedRow]) -> list[Row]:
+        changed = switched + update_spans(self._tracked.values()) if switched else []
+        for key in removed:
+            if (gone := self._tracked.get(key)) and gone.place is not None:
+                gone.place = None
+                changed.append(gone)
+        outside = {row.row_id: row for row in changed if row.place is None}
+        return [self._mark(row, None) for row in outside.values()]
 
     def _placed(self, items: list[Item], stamp: int) -> list[tuple[Item, TrackedRow, bool, bool]]:
         """Give the items rising places. With each goes its row, whether new, and whether moved."""
@@ -241,7 +242,8 @@ class SyncState:
             if tracked is None:
                 fresh -= 1
                 limit = min(first + fresh * rows.GAP, limit - 1)
-                row_id = rows.row_id(limit, _BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6]))
+                tail = rows.BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6])
+                row_id = rows.row_id(limit, tail)
                 tracked = TrackedRow(row_id, self._clock, item.digest, limit)
                 self._tracked[item.key] = tracked
                 placed.append((item, tracked, True, False))
@@ -262,6 +264,10 @@ class SyncState:
     def _mark(self, tracked: TrackedRow, item: Item | None) -> Row:
         tracked.marked = True
         mark: dict[str, Any] = {"format": FORMAT, "place": tracked.place}
+        if tracked.replaced is not None:
+            mark["replaced"] = tracked.replaced
+            if tracked.span:
+                mark["span"] = tracked.span
         if item and item.raw is not None:
             mark["raw"] = item.raw
         if item and tracked.follows:
@@ -291,9 +297,3 @@ def _original(placeholder: BaseMessage, known: Mapping[bytes, Any]) -> BaseMessa
         ):
             return message
     return None
-
-
-def _read_mark(row: Row) -> dict[str, Any]:
-    mark: dict[str, Any] = json.loads(row.body)
-    check_format(mark["format"], FORMAT, "this transcript")
-    return mark

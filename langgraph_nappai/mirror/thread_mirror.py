@@ -21,9 +21,11 @@ from langgraph_nappai.format.layout import MIRRORED
 from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror import channel
+from langgraph_nappai.mirror.branches import Fork
 from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
+from langgraph_nappai.mirror.rewind import REPLACES
 from langgraph_nappai.mirror.sync_state import SyncState, is_unchanged
 
 _WITH_WRITES = " +"  # ends a position that includes the messages of the checkpoint's tasks
@@ -85,7 +87,8 @@ class ThreadMirror:
             for record in due:
                 if record.id != state.cursor:
                     messages = yield from channel.stored(codec, log, record, self._key)
-                    state.replace(as_items(messages), record.stamp)
+                    fork = yield from self._fork(codec, log, record, state.cursor)
+                    state.replace(as_items(messages), record.stamp, fork)
                     state.cursor = record.id
                     yield from state.send()
             yield from self.save_position(log, due[-1].id)
@@ -156,6 +159,26 @@ class ThreadMirror:
         state.adopt(as_items(pulled))
         state.cursor, state.is_pulled = record.id, True
         yield from self.save_position(log, record.id)
+
+    def _fork(
+        self, codec: Codec, log: ThreadLog, record: Record, cursor: str | None
+    ) -> Steps[Fork | None]:
+        """Where a checkpoint branches off, unless it goes on from the one that was last synced."""
+        at: Record | None = record
+        while at and cursor:
+            yield from log.load_chunks([at.metadata], codec.cipher)
+            before = codec.unpack(at.metadata).get(REPLACES)
+            if at is record and not before and not "" < (record.parent_id or "") < cursor:
+                return None
+            if before or at is not record:
+                messages = yield from channel.stored(codec, log, at, self._key)
+                keys = [item.key for item in as_items(messages) if not item.hidden]
+                # An empty state does not say which messages came before it, but an ancestor does.
+                if before or keys or not at.parent_id:
+                    return Fork(before, keys)
+            parent = yield from log.recall(ROOT, at.parent_id or "")
+            at = parent and parent.record
+        return None
 
     def _current(self, log: ThreadLog) -> SyncState | None:
         """What is known of the transcript, unless another worker has written to it since."""

@@ -60,9 +60,9 @@ def test_an_edit_erases_the_pieces_of_a_large_message(on_cassandra, cassandra):
     graph = echo_graph(InMemoryCheckpointer(history=on_cassandra.memory(name)))
     large = HumanMessage([photo(5_000_000)], id="1")
     graph.invoke({"messages": [large, HumanMessage("one")]}, thread())
-    assert any(row.body_blob for row in cassandra.rows(f"{name}_marks"))
+    assert any("AAAAAAAA" in row.body_blob for row in cassandra.rows(f"{name}_marks"))
     graph.update_state(thread(), {"messages": [HumanMessage("redacted", id="1")]}, "answer")
-    assert not any(row.body_blob for row in cassandra.rows(f"{name}_marks"))
+    assert not any("AAAAAAAA" in row.body_blob for row in cassandra.rows(f"{name}_marks"))
 
 
 def test_a_short_page_is_not_the_end(on_cassandra, monkeypatch):
@@ -131,3 +131,44 @@ def test_a_table_with_the_longest_name_gets_its_companion(on_cassandra):
     memory = on_cassandra.memory(on_cassandra.prefix().ljust(48, "x"))
     memory("s").add_messages(TURN)
     assert memory("s").messages == TURN
+
+
+@pytest.mark.parametrize("writer", ["graph", "add_messages"])
+def test_a_page_costs_the_same_in_a_long_session(on_cassandra, writer):
+    memory, costs = on_cassandra.memory(), []
+    graph = echo_graph(InMemoryCheckpointer(history=memory))
+    for size in (100, 10_000):
+        messages = [HumanMessage("hi", id=f"{number:05}") for number in range(size)]
+        if writer == "graph":
+            graph.invoke({"messages": messages}, thread(size))
+        else:
+            memory(size).add_messages(messages)
+        with watching() as requests:
+            assert len(memory(size).page()) == 50
+            assert memory(size).page(before="00060") == messages[10:60]
+        costs.append([len(request.rows) for request in requests])
+    assert costs == [[50, 0, 1, 1, 1, 50, 0, 1]] * 2
+
+
+def test_the_index_adds_no_request_to_a_large_write(on_cassandra):
+    history = on_cassandra.memory()("s")
+    history.add_messages([HumanMessage("first", id="first")])
+    assert history.messages
+    with watching() as requests:
+        history.add_messages([HumanMessage("hi", id=str(number)) for number in range(800)])
+    assert len(requests) == 1
+
+
+def test_the_rows_of_the_incumbent_are_paged_and_it_reads_a_forked_session(on_cassandra, cassandra):
+    name = f"{on_cassandra.prefix()}_chat"
+    memory = on_cassandra.memory(name)
+    messages = [HumanMessage(str(number), id=str(number)) for number in range(6)]
+    memory("t").add_messages(messages[::-1])  # their index entries outlast the incumbent's clear
+    theirs = CassandraChatMessageHistory("t", cassandra.session, cassandra.name, name)
+    theirs.clear()
+    theirs.add_messages(messages)
+    assert memory("t").page(2, before="3") == messages[1:3]
+    graph = echo_graph(saver := InMemoryCheckpointer(history=memory))
+    graph.invoke({"messages": [HumanMessage("x")]}, saver.config_before("t", "2"))
+    assert texts(memory("t").page()) == ["0", "1", "x", "re: x"]
+    assert texts(theirs.messages) == [*"012345", "x", "re: x"]

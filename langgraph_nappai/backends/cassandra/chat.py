@@ -15,7 +15,7 @@ from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.layout import in_batches
-from langgraph_nappai.history.backend import MARKS_OUTLIVE, Change, ChatBackend, Row
+from langgraph_nappai.history.backend import ALL_MARKS, MARKS_OUTLIVE, Change, ChatBackend, Row
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.history.rows import row_id
 
@@ -31,7 +31,7 @@ STAMPS = (
     "SELECT row_id, WRITETIME(body_blob) FROM {messages} "
     "WHERE partition_id = ? AND row_id >= ? LIMIT ?"
 )
-MARKS = _READ.format("{marks}") + "> ?"
+MARKS = _READ.format("{marks}") + ">= ? AND row_id <= ?"
 OLDEST = _READ.format("{messages}") + ">= ? ORDER BY row_id ASC LIMIT 1"
 MARK = _READ.format("{marks}") + "= ?"
 PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
@@ -76,11 +76,11 @@ class CassandraChatBackend(ChatBackend):
         )
         return {id: written or 0 for id, written in found}
 
-    def oldest(self, session: str) -> Steps[list[Row]]:
-        return self._read(OLDEST, session, _BEGINNING)
+    def oldest(self, session: str, since: UUID | None) -> Steps[list[Row]]:
+        return self._read(OLDEST, session, since or _BEGINNING)
 
-    def marks(self, session: str) -> Steps[list[Row]]:
-        return self._read(MARKS, session, _BEGINNING)
+    def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
+        return self._read(MARKS, session, *between)
 
     def mark(self, session: str, id: UUID) -> Steps[Row | None]:
         found = yield from self._read(MARK, session, id)
@@ -91,7 +91,7 @@ class CassandraChatBackend(ChatBackend):
         return mark.written if mark else 0
 
     def write(self, session: str, change: Change) -> Steps[None]:
-        if change.marks and not self._own_ttl:
+        if (change.marks or change.by_id) and not self._own_ttl:
             yield from self.identity()  # marks follow the default ttl of the rows' table
         marks_ttl = self.ttl + MARKS_OUTLIVE if self.ttl else UNSET_VALUE
         # In series, so a reader of a large change sees a beginning of it, and no holes.
@@ -99,8 +99,11 @@ class CassandraChatBackend(ChatBackend):
         for row in (*change.added, *change.edited):
             # An unset ttl leaves the table's default_time_to_live in force.
             calls.append((PUT_ROW, (session, *row, self._own_ttl or UNSET_VALUE)))
+        index = {entry.body: (PUT_MARK, (session, *entry, marks_ttl)) for entry in change.by_id}
         for batch in in_batches(calls, db.size_of):
-            yield from self._database.write(batch)
+            # Index entries are small, and go with their rows so that they add no request.
+            ids = (str(values[1]) for statement, values in batch if statement == PUT_ROW)
+            yield from self._database.write([*batch, *(index[id] for id in ids if id in index)])
 
     def clear(self, session: str, at: int) -> Steps[None]:
         deletes = [(DELETE_ROWS, (at, session)), (DELETE_MARKS, (at, session))]

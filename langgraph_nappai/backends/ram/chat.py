@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from itertools import islice
 from typing import Any
@@ -13,7 +13,7 @@ from uuid import UUID
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import DONE, Steps, ready
-from langgraph_nappai.history.backend import MARKS_OUTLIVE, Change, ChatBackend, Row
+from langgraph_nappai.history.backend import ALL_MARKS, MARKS_OUTLIVE, Change, ChatBackend, Row
 from langgraph_nappai.history.memory import ChatMemory
 
 
@@ -83,15 +83,20 @@ class RamChatBackend(ChatBackend):
         found = yield from self.rows(session, limit, None)
         return {r.id: r.written for r in found if since is None or _order(r.id) >= _order(since)}
 
-    def oldest(self, session: str) -> Steps[list[Row]]:
+    def oldest(self, session: str, since: UUID | None) -> Steps[list[Row]]:
         with self._guard:
             self._rows.expire()
             ids, rows = self._rows.sessions.get(session, ([], {}))
-            return ready([rows[id] for id in ids[:1]])
+            start = bisect_left(ids, _order(since), key=_order) if since else 0
+            return ready([rows[id] for id in ids[start : start + 1]])
 
-    def marks(self, session: str) -> Steps[list[Row]]:
+    def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
         with self._guard:
-            return ready([mark for mark in self._marks.newest(session, None) if mark.id.time])
+            self._marks.expire()
+            ids, marks = self._marks.sessions.get(session, ([], {}))
+            start = bisect_left(ids, _order(between[0]), key=_order)
+            end = bisect_right(ids, _order(between[1]), key=_order)
+            return ready([marks[id] for id in reversed(ids[start:end])])
 
     def mark(self, session: str, id: UUID) -> Steps[Row | None]:
         with self._guard:
@@ -105,7 +110,7 @@ class RamChatBackend(ChatBackend):
             still_there = [row for row in change.edited if self._rows.get(session, row.id)]
             for row in (*change.added, *still_there):
                 self._rows.put(session, row)
-            for mark in change.marks:
+            for mark in (*change.marks, *change.by_id):
                 self._marks.put(session, mark)
         return DONE
 

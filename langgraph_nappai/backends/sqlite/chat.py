@@ -11,7 +11,7 @@ from langgraph_nappai.backends.sqlite.database import LIVE, Database, FilePath, 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.layout import MARKER_LIFE
-from langgraph_nappai.history.backend import MARKS_OUTLIVE, Change, ChatBackend, Row
+from langgraph_nappai.history.backend import ALL_MARKS, MARKS_OUTLIVE, Change, ChatBackend, Row
 from langgraph_nappai.history.memory import ChatMemory
 
 _COLUMNS = "at INTEGER, session TEXT, time INTEGER, id BLOB, body TEXT, UNIQUE (session, time, id)"
@@ -24,8 +24,8 @@ _MESSAGES, _MARKS = (f"FROM {table} WHERE session = ? AND {LIVE}" for table in [
 _NEWEST = "ORDER BY time DESC, id DESC"
 ROWS = f"SELECT id, body, at {_MESSAGES} AND (time, id) < (?, ?) {_NEWEST} LIMIT ?"
 STAMPS = f"SELECT id, at {_MESSAGES} AND (time, id) >= (?, ?) {_NEWEST} LIMIT ?"
-OLDEST = f"SELECT id, body, at {_MESSAGES} ORDER BY time, id LIMIT 1"
-MARKS = f"SELECT id, body, at {_MARKS} AND time > 0 {_NEWEST}"
+OLDEST = f"SELECT id, body, at {_MESSAGES} AND (time, id) >= (?, ?) ORDER BY time, id LIMIT 1"
+MARKS = f"SELECT id, body, at {_MARKS} AND (time, id) BETWEEN (?, ?) AND (?, ?) {_NEWEST}"
 MARK = f"SELECT id, body, at {_MARKS} AND time = ? AND id = ?"
 CLEARED = f"SELECT coalesce(max(at), -1) FROM nappai_clears WHERE session = ? AND {LIVE}"
 SESSIONS = (
@@ -64,11 +64,11 @@ class SqliteChatBackend(ChatBackend):
         found = yield from self._database.query(STAMPS, session, *start, limit or -1)
         return {UUID(bytes=id): at for id, at in found}
 
-    def oldest(self, session: str) -> Steps[list[Row]]:
-        return self._rows(OLDEST, session)
+    def oldest(self, session: str, since: UUID | None) -> Steps[list[Row]]:
+        return self._rows(OLDEST, session, *(_key(since) if since else (0, b"")))
 
-    def marks(self, session: str) -> Steps[list[Row]]:
-        return self._rows(MARKS, session)
+    def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
+        return self._rows(MARKS, session, *_key(between[0]), *_key(between[1]))
 
     def mark(self, session: str, id: UUID) -> Steps[Row | None]:
         found = yield from self._rows(MARK, session, *_key(id))
@@ -83,7 +83,7 @@ class SqliteChatBackend(ChatBackend):
             [(cleared,)] = db.execute(CLEARED, [session])
             for sql, life, rows in (
                 (PUT_ROW, self.ttl, (*change.added, *change.edited)),
-                (PUT_MARK, self.ttl and self.ttl + MARKS_OUTLIVE, change.marks),
+                (PUT_MARK, self.ttl and self.ttl + MARKS_OUTLIVE, (*change.marks, *change.by_id)),
             ):
                 later = (row for row in rows if row.written > cleared)
                 db.executemany(sql, [(life, at, session, *_key(id), s) for id, s, at in later])

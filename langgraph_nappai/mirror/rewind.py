@@ -1,0 +1,155 @@
+"""`config_before`: the state of a thread just before one of its messages.
+
+Often a stored checkpoint is that state. If none is, as in a pruned thread, or if it has writes
+that a `DeltaChannel` would replay, the config names a *rewind* instead: a checkpoint that is
+worked out when it is read, and stored only when something is written on top of it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
+
+from langgraph_nappai.checkpoint import ids
+from langgraph_nappai.checkpoint.log.entries import Entry
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.reading import as_tuple, config_of
+from langgraph_nappai.checkpoint.writing import PutRequest, missing
+from langgraph_nappai.core import private
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Record
+from langgraph_nappai.mirror import channel
+from langgraph_nappai.mirror.items import NO_ID, as_items
+
+REPLACES = "replaces_message"  # in a rewind's metadata, the id of the first message that it lacks
+_PREFIX = "before:"
+
+
+class Rewind(NamedTuple):
+    """It is written as a checkpoint id, so that it lasts wherever only that is passed on."""
+
+    source_id: str  # the first checkpoint that has the message
+    own_id: str  # under which it will be stored; each read gives it a new one
+    message_id: str
+
+    def __str__(self) -> str:
+        return _PREFIX + ":".join(self)
+
+    @staticmethod
+    def named_by(config: RunnableConfig) -> Rewind | None:
+        id = config["configurable"].get("checkpoint_id")
+        if not (isinstance(id, str) and id.startswith(_PREFIX)):
+            return None
+        parts = id.removeprefix(_PREFIX).split(":", 2)
+        return Rewind(*parts) if len(parts) == len(Rewind._fields) else None
+
+
+def at(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
+    configurable = {**config["configurable"], "checkpoint_id": checkpoint_id}
+    return {**config, "configurable": configurable}
+
+
+class Rewinder(NamedTuple):
+    codec: Codec
+    log: ThreadLog
+    key: str
+
+    def config_before(self, head: Entry, message_id: str) -> Steps[RunnableConfig | None]:
+        entries = yield from self.log.scan(ROOT, top=head.id)
+        branch = _lineage(entries, head.id)
+        first = yield from self._first_with(branch, message_id)
+        if first is None:
+            return None
+        id = str(Rewind(branch[first].id, "", message_id))
+        if first + 1 < len(branch):
+            source, parent = branch[first], branch[first + 1]
+            _, added = yield from self._split(source.record, parent.record, message_id)
+            # A turn begins with a checkpoint that only holds its input.
+            holds_input = parent.record and parent.record.value(private.INPUT_CHANNEL)
+            start = branch[first + 2] if holds_input and first + 2 < len(branch) else parent
+            if not (added or start.writes):
+                id = start.id
+        return config_of(self.log.thread_id, ROOT, id)
+
+    def request(self, rewind: Rewind) -> Steps[PutRequest]:
+        """The put that stores a rewind."""
+        codec, log, key = self
+        source = yield from log.recall(ROOT, rewind.source_id)
+        if not (source and source.record):
+            raise missing(log.thread_id, rewind.source_id)
+        parent_id = source.record.parent_id
+        parent = (yield from log.recall(ROOT, parent_id)) if parent_id else None
+        old, added = yield from self._split(
+            source.record, parent and parent.visible, rewind.message_id
+        )
+        # If the checkpoints before the message are gone, the other keys keep their later values.
+        base = parent if parent and parent.visible else source if parent_id else None
+        head = (yield from as_tuple(codec, log, ROOT, base)) if base else None
+        before = yield from channel.stored(codec, log, base and base.record, key)
+        put = channel.with_messages(key, before, old + added, head, bool(added) or base is source)
+        put.checkpoint["id"] = rewind.own_id
+        put.metadata[REPLACES] = rewind.message_id
+        return put
+
+    def read(self, rewind: Rewind) -> Steps[CheckpointTuple]:
+        rewind, thread_id = rewind._replace(own_id=ids.new_id()), self.log.thread_id
+        put = yield from self.request(rewind)
+        parent = config_of(thread_id, ROOT, put.parent_id) if put.parent_id else None
+        config = config_of(thread_id, ROOT, str(rewind))
+        return CheckpointTuple(config, put.checkpoint, cast(Any, put.metadata), parent, [])
+
+    def _split(
+        self, source: Record | None, parent: Record | None, message_id: str
+    ) -> Steps[tuple[list[Any], list[Any]]]:
+        """The parent's messages, and those that `source` adds ahead of this one."""
+        old = yield from channel.stored(self.codec, self.log, parent, self.key)
+        new = yield from channel.stored(self.codec, self.log, source, self.key)
+        known, keys = {item.key for item in as_items(old)}, [item.key for item in as_items(new)]
+        if message_id not in keys:
+            raise ValueError(f"thread {self.log.thread_id!r} has no message {message_id!r} there")
+        return old, [new[n] for n in range(keys.index(message_id)) if keys[n] not in known]
+
+    def _first_with(self, branch: list[Entry], message_id: str) -> Steps[int | None]:
+        """The index of the oldest entry that has the message. It may have been trimmed since."""
+        for low in range(len(branch)):
+            if (yield from self._may_have(branch[low : low + 2], message_id)) and (
+                yield from self._has(branch[low], message_id)
+            ):
+                break
+        else:
+            return None
+        high = len(branch)
+        while high - low > 1:
+            middle = (low + high) // 2
+            found = yield from self._has(branch[middle], message_id)
+            low, high = (middle, high) if found else (low, middle)
+        return low
+
+    def _has(self, entry: Entry, message_id: str) -> Steps[bool]:
+        messages = yield from channel.stored(self.codec, self.log, entry.record, self.key)
+        if message_id.startswith(NO_ID):
+            return any(item.key == message_id for item in as_items(messages))
+        return message_id in map(channel.id_of, messages)
+
+    def _may_have(self, entries: list[Entry], message_id: str) -> Steps[bool]:
+        """Looks at bytes only, as decoding every checkpoint of a long thread would take minutes."""
+        entry, *parents = entries
+        value = entry.record and entry.record.value(self.key)
+        if message_id.startswith(NO_ID) or not (value or parents):
+            return True
+        values = [value] if value else [batch.payload for batch in parents[0].writes]
+        yield from self.log.load_chunks(values, self.codec.cipher)
+        return any(self.codec.may_contain(one, message_id) for one in values)
+
+
+def _lineage(entries: list[Entry], id: str | None) -> list[Entry]:
+    """A checkpoint and its visible ancestors. Both lists have the newest first."""
+    branch = []
+    for entry in entries:
+        if entry.id == id and entry.visible:
+            branch.append(entry)
+            id = entry.visible.parent_id
+    return branch
