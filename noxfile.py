@@ -52,7 +52,13 @@ def tests(session):
 @nox.session
 def full(session):
     """Run every variant of every test on every backend, the slow tests included."""
-    pytest(session, "--all-variants", "-m", "not trial")
+    pytest(session, "--all-variants", "-m", "not trial and not postgres")
+
+
+@nox.session
+def postgres(session):
+    """Copy threads from LangGraph's savers on a real PostgreSQL server, which this starts."""
+    pytest(session, "-m", "postgres", "tests/transfer", pins=group("postgres"))
 
 
 @nox.session(python=PYTHONS[0], tags=["matrix"])

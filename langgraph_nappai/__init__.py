@@ -19,6 +19,7 @@ from langgraph_nappai.core.errors import (
 from langgraph_nappai.history.memory import ChatHistory
 from langgraph_nappai.history.window import recent_messages
 from langgraph_nappai.states.results import OperationStatus, StateResult
+from langgraph_nappai.transfer.copier import CopyReport, acopy_threads, copy_threads
 
 __version__ = "0.1.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "CassandraCheckpointer",
     "CassandraCredential",
     "ChatHistory",
+    "CopyReport",
     "InMemoryChatMemory",
     "InMemoryCheckpointer",
     "MissingCheckpointError",
@@ -69,5 +71,7 @@ __all__ = [
     "ThreadInfo",
     "ThreadLimitError",
     "UnreadableMessageError",
+    "acopy_threads",
+    "copy_threads",
     "recent_messages",
 ]

@@ -1,11 +1,12 @@
-"""Copying one thread's checkpoints to another, row for row."""
+"""Copying a thread's checkpoints, row for row."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from langgraph_nappai.checkpoint.log import index
-from langgraph_nappai.checkpoint.log.backend import Delete, Put
+from langgraph_nappai.checkpoint.log.backend import Change, Delete, Put
+from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.header import header_row
 from langgraph_nappai.checkpoint.log.reader import Survey
 from langgraph_nappai.checkpoint.log.writer import ThreadLog, writes_part
@@ -13,7 +14,15 @@ from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import Steps, retrying
 from langgraph_nappai.format.chunks import Cipher
-from langgraph_nappai.format.layout import CHECKPOINTS, CHILD, COPYING, HEADER, HIDDEN, RECORD
+from langgraph_nappai.format.layout import (
+    CHECKPOINTS,
+    CHILD,
+    COPYING,
+    HEADER,
+    HIDDEN,
+    RECORD,
+    RESERVED,
+)
 from langgraph_nappai.format.records import ROOT, tips_of
 from langgraph_nappai.format.values import Value
 
@@ -24,22 +33,17 @@ def copy_thread(threads: Threads, source_id: str, target_id: str, cipher: Cipher
     def load() -> Steps[tuple[ThreadLog, Survey]]:
         source, _ = yield from threads.read(source_id)
         thread = yield from source.survey()
-        yield from source.load_chunks(_values(thread), cipher)
+        yield from source.load_chunks(values_of(thread), cipher)
         return source, thread
 
     def store() -> Steps[None]:
         target, head = yield from threads.read(target_id)
         if head is not None:
             raise ValueError(f"thread {target_id!r} has checkpoints; delete it before copying")
-        if target.header.format:  # a removal has left rows that no checkpoint shows
-            yield from threads.erase(target, with_states=False)
-        target = yield from threads.open_for_writing(target_id)
-        try:
-            yield from _paste(source, thread, target, cipher)
-        finally:
-            target.gone = True  # it has not seen what it wrote
-        target, _ = yield from threads.read(target_id)
-        threads.written(target)
+        _restamp(thread, max(now() - last_stamp(thread), 0))
+        with source.guard:
+            chunks = source.chunks.unsent(tips_of(values_of(thread)), {}, cipher, 0, 0)
+        yield from replace(threads, target, thread, chunks, source.header.namespaces)
 
     source, thread = yield from retrying(load)
     if source_id == target_id or not any(thread.values()):
@@ -48,29 +52,59 @@ def copy_thread(threads: Threads, source_id: str, target_id: str, cipher: Cipher
     return True
 
 
-def _paste(source: ThreadLog, thread: Survey, target: ThreadLog, cipher: Cipher) -> Steps[None]:
-    at, life, backend = target.header.tick(), target.expiry.life, target.backend
-    opening = [header_row(at, COPYING, "", life), *target.expiry.rows_for_write(at, 0, 0)]
-    yield from backend.write(target.owner, opening)
-    _restamp(thread, max(now() - source.stamp, 0))
-    with source.guard:
-        changes = source.chunks.unsent(tips_of(_values(thread)), {}, cipher, at, life)
-    changes += [Put(at, *key, None, body, life) for key, body in _rows(thread)]
-    changes += [header_row(at, CHILD + ns, "", life) for ns in source.header.namespaces]
-    yield from target.write_all(changes)
-    yield from backend.write_index(at, life, index.entries_in_use(target.thread_id, thread), [])
-    latest = next((entry for entry in thread[ROOT] if entry.visible), None)
-    summary = [latest.summary(at, life)] if latest else []
-    yield from backend.write(target.owner, [*summary, Delete(at, CHECKPOINTS, HEADER, COPYING)])
+def replace(
+    threads: Threads,
+    old: ThreadLog,
+    thread: Survey,
+    chunks: Iterable[Change],
+    namespaces: Iterable[str],
+    complete: Callable[[ThreadLog], Steps[None]] | None = None,
+) -> Steps[ThreadLog]:
+    """Put these checkpoints in the place of a thread's own. Readers see all of them or none.
+
+    `complete` adds what else belongs to the thread, while it is still hidden. As that may lie
+    outside the thread's rows, such a copy also refuses runs until it is whole.
+    """
+    if old.header.format or old.expired:
+        yield from threads.erase(old, with_states=False)
+    log = yield from threads.open_for_writing(old.thread_id)
+    at, life, backend = log.header.tick(), log.expiry.life, log.backend
+    try:
+        hiding = header_row(at, COPYING, RESERVED if complete else "", life)
+        yield from log.write([hiding, *log.expiry.rows_for_write(at, 0, 0)])
+        changes = [chunk._replace(at=at, life=life) for chunk in chunks if isinstance(chunk, Put)]
+        changes += [Put(at, *key, None, body, life) for key, body in _rows(thread)]
+        changes += [header_row(at, CHILD + ns, "", life) for ns in namespaces]
+        yield from log.write_all(changes)
+        yield from backend.write_index(at, life, index.entries_in_use(log.thread_id, thread), [])
+        if complete:
+            yield from complete(log)
+        at = log.header.tick()
+        latest = next((entry for entry in thread[ROOT] if entry.visible), None)
+        summary = [latest.summary(at, life)] if latest else []
+        yield from backend.write(log.owner, [*summary, Delete(at, CHECKPOINTS, HEADER, COPYING)])
+    finally:
+        log.gone = True  # it has not seen what it wrote
+    log, _ = yield from threads.read(log.thread_id)
+    threads.written(log)
+    return log
 
 
-def _values(thread: Survey) -> list[Value]:
-    return [value for entries in thread.values() for entry in entries for value in entry.values()]
+def entries_of(thread: Survey) -> list[Entry]:
+    return [entry for entries in thread.values() for entry in entries]
+
+
+def values_of(thread: Survey) -> list[Value]:
+    return [value for entry in entries_of(thread) for value in entry.values()]
+
+
+def last_stamp(thread: Survey) -> int:
+    return max((entry.last_stamp for entry in entries_of(thread)), default=0)
 
 
 def _restamp(thread: Survey, shift: int) -> None:
     """The copy was last written now. Its fences are kept, as they tell which writes count."""
-    for entry in (entry for entries in thread.values() for entry in entries):
+    for entry in entries_of(thread):
         entry.writes = tuple(w._replace(stamp=w.stamp + shift) for w in entry.writes)
         if record := entry.record:
             stamps = {"stamp": record.stamp + shift, "fence_stamp": record.fence_stamp + shift}

@@ -87,6 +87,7 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def attempt() -> Steps[CheckpointTuple | None]:
             log, entry = yield from threads.read(thread_id, ns, id, just_read=just_read)
+            log.check_not_reserved()
             ids.stay_after(log.header.deleted_up_to, log.head and log.head.id, entry and entry.id)
             if ns == ROOT and id is None:
                 codec = log.codec(self.serde)

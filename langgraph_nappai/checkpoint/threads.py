@@ -84,6 +84,7 @@ class Threads:
 
     def open_for_writing(self, thread_id: str) -> Steps[ThreadLog]:
         log = yield from self.open(thread_id)
+        log.check_not_reserved()
         if log.expired:
             yield from self.erase(log, with_states=False)
             log, _ = yield from self.read(thread_id)

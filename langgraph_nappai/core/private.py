@@ -57,6 +57,11 @@ def is_summary(message: Any) -> bool:
     return bool(message.additional_kwargs.get("lc_source") == "summarization")
 
 
+def postgres_cursor(saver: Any) -> Any:
+    """A context manager for a cursor of LangGraph's Postgres saver, whatever it connects with."""
+    return saver._cursor()
+
+
 def driver_timer() -> Any:
     """The timer that keeps the Cassandra driver's libev thread alive, or None."""
     loop = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)

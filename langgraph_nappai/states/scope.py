@@ -60,7 +60,18 @@ class Scope:
             return metadata
         saves, at, _ = yield from self._head(key)
         metadata = make_metadata(saves + 1)
-        type_, data = encoding.to_bytes(self._serde, state, metadata)
+        yield from self._store(key, at, saves + 1, encoding.to_bytes(self._serde, state, metadata))
+        return metadata
+
+    def restore(self, key: str, saves: int, stored: tuple[Any, Any]) -> Steps[None]:
+        """Store what `read` has returned, as it is."""
+        _, at, _ = yield from self._head(key)
+        if self._in_ram:
+            return (yield from self._replace(key, at, str(saves), stored, self._ttl))
+        yield from self._store(key, at, saves, stored)
+
+    def _store(self, key: str, at: int, saves: int, stored: tuple[str, bytes]) -> Steps[None]:
+        type_, data = stored
         nonce, life = os.urandom(6).hex(), row_life(self._ttl)
         starts = range(BATCH_BYTES, len(data), BATCH_BYTES)
         owner, section = self._owner(key), STATE_CHUNKS + key
@@ -70,15 +81,21 @@ class Scope:
         )
         yield from together((self._backend.write(owner, [chunk]) for chunk in chunks), 4)
         head = ormsgpack.packb((FORMAT, type_, data[:BATCH_BYTES], nonce, len(starts)))
-        yield from self._replace(key, at, str(saves + 1), head, self._ttl)
-        return metadata
+        yield from self._replace(key, at, str(saves), head, self._ttl)
 
     def load(self, key: str) -> Steps[tuple[Any, dict[str, Any]] | None]:
-        saves, _, head = yield from self._head(key)
+        saves, stored = yield from self.read(key)
         if not saves:
             return None
         if self._in_ram:
-            return encoding.copied(head[0], "state"), encoding.copied(head[1], "metadata")
+            return encoding.copied(stored[0], "state"), encoding.copied(stored[1], "metadata")
+        return encoding.from_bytes(self._serde, *stored)
+
+    def read(self, key: str) -> Steps[tuple[int, Any]]:
+        """How often it was saved, and its type and bytes; in RAM, the state and its metadata."""
+        saves, _, head = yield from self._head(key)
+        if not saves or self._in_ram:
+            return saves, head
         _, type_, first, nonce, count = head
         owner, sections = self._owner(key), [STATE_CHUNKS + key]
         ranges = (
@@ -90,7 +107,7 @@ class Scope:
         chunks = [row.body for page in pages for _, row in reversed(page)]
         if len(chunks) != count:  # replaced meanwhile, or else really lost
             raise OutdatedError("a chunk of it is missing")
-        return encoding.from_bytes(self._serde, type_, b"".join([first, *chunks]))
+        return saves, (type_, b"".join([first, *chunks]))
 
     def clear(self, key: str) -> Steps[None]:
         saves, at, _ = yield from self._head(key)

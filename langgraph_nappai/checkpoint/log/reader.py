@@ -68,6 +68,7 @@ class ThreadReader:
         self.stamp = 0  # of the latest record or writes seen
         self.gone = False  # this life has ended
         self.expired = False  # rows of an earlier life are still there, and must not be seen
+        self.is_reserved = False  # `copy_threads` has begun to fill it, and has not finished
         self.transcript: Any = None  # what `history=` knows of the thread's transcript
         self._codec: Codec | None = None
         self._own_writes = 0
@@ -78,6 +79,13 @@ class ThreadReader:
         if codec is None or codec.serde is not serde:
             codec = self._codec = Codec(serde, self.chunks.stored, self.guard)
         return codec
+
+    def check_not_reserved(self) -> None:
+        if self.is_reserved:
+            raise StorageError(
+                f"thread {self.thread_id!r} is only partly copied: "
+                "let copy_threads finish, run it again, or delete the thread"
+            )
 
     def is_stale(self, share: float = 1) -> bool:
         """Whether this share of the header's validity has passed since it was read."""
@@ -312,6 +320,7 @@ class ThreadReader:
                 self.gone = True
                 raise OutdatedError(f"thread {self.thread_id!r} was deleted or has expired")
             cut, fence, self.expired = header.cut, header.fence, expired
+            self.is_reserved = COPYING in found and bool(found[COPYING].note)
             for part, row in found.items():
                 if not expired or outlasts_checkpoints(part):
                     header.learn(part, row.note or "", row.at)

@@ -1,0 +1,1 @@
+"""`copy_threads`: moving threads from any saver into one of ours."""

@@ -1,0 +1,115 @@
+"""The public `copy_threads`: which threads, one after another, and the report."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.errors import NappaiError
+from langgraph_nappai.core.steps import Steps, twins
+from langgraph_nappai.transfer import states
+from langgraph_nappai.transfer.savers import SaverReader, reader_of
+from langgraph_nappai.transfer.thread import ThreadCopy
+from langgraph_nappai.transfer.transcripts import memory_of, session_ids
+
+logger = logging.getLogger("langgraph_nappai")
+
+
+@dataclass(frozen=True, slots=True)
+class CopyReport:
+    """What `copy_threads` did with each thread."""
+
+    copied: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # the target has them, or has moved on
+    failed: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+def _copy_threads(
+    source: BaseCheckpointSaver[Any],
+    target: Checkpointer,
+    thread_ids: Iterable[inputs.Id] | None = None,
+    progress: Callable[[str, int, int | None], object] | None = None,
+) -> Steps[CopyReport]:
+    """Copy threads from any saver into one of ours. Run again, it finishes what was cut short.
+
+    Between two of ours it also copies named states, thread metadata and transcripts. A thread
+    that has moved on in the target is left alone, and one that fails does not stop the rest.
+
+    Args:
+        source: Any LangGraph saver. It is only read.
+        target: A checkpointer of this package. Its `serde` encodes and encrypts the copy.
+        thread_ids: The threads to copy. By default all, and the shared named states too.
+        progress: Called after each thread with its id, the number done and the total.
+    """
+    _check(source, target, progress)
+    origin = source if isinstance(source, Checkpointer) else reader_of(source)
+    if thread_ids is None:
+        names = yield from _all_ids(origin, target)
+    else:
+        names = inputs.identifiers(thread_ids, "thread_ids")
+    if memory_of(source) and not memory_of(target):
+        logger.warning("transcripts are not copied: the target has no chat memory as history=")
+    report, names = CopyReport(), list(dict.fromkeys(names))
+    for done, name in enumerate(names, 1):
+        try:
+            changed = yield from ThreadCopy(origin, target, name).run()
+        except Exception as error:
+            report.failed[name] = _reason(error)
+        else:
+            (report.copied if changed else report.skipped).append(name)
+        if progress:
+            progress(name, done, len(names))
+    if thread_ids is None and isinstance(source, Checkpointer):
+        yield from _copy_shared_states(source, target, report)
+    return report
+
+
+def _check(source: object, target: object, progress: object) -> None:
+    if not isinstance(source, BaseCheckpointSaver):
+        raise TypeError(f"source must be a LangGraph saver, not {type(source).__name__}")
+    if not isinstance(target, Checkpointer):
+        raise TypeError(
+            f"target must be a langgraph_nappai checkpointer, not {type(target).__name__}"
+        )
+    if isinstance(source, Checkpointer) and source._threads is target._threads:
+        raise ValueError("source and target are the same checkpointer")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function, not {type(progress).__name__}")
+
+
+def _all_ids(source: Checkpointer | SaverReader, target: Checkpointer) -> Steps[list[str]]:
+    """All are taken at the start, as a thread that is written meanwhile moves up the list."""
+    if isinstance(source, SaverReader):
+        return (yield from source.thread_ids())
+    yield from source._threads.expire()
+    listed = yield from source._threads.backend.list_threads(None, 2**31)
+    names = [one.thread_id for one in reversed(listed)]
+    if (memory := memory_of(source)) and memory_of(target):
+        names += yield from session_ids(memory)
+    return names
+
+
+def _copy_shared_states(
+    source: Checkpointer, target: Checkpointer, report: CopyReport
+) -> Steps[None]:
+    old = yield from source._scope(None)
+    new = yield from target._scope(None)
+    keys = yield from old.keys()
+    for key in keys:
+        try:
+            yield from states.copy_state(source, old, target, new, key)
+        except Exception as error:
+            report.failed[f"shared:{key}"] = _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NappaiError) else f"{type(error).__name__}: {error}"
+
+
+copy_threads, acopy_threads = twins(_copy_threads)

@@ -1,0 +1,155 @@
+"""Another saver's thread, rebuilt as one of ours in RAM.
+
+Other savers merge all attempts at a task, so an answered interrupt lies beside the task's
+result. A thread's status rests on the order of the attempts, which is worked out again here.
+"""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+
+from langgraph_nappai.backends.ram.checkpoints import InMemoryCheckpointer
+from langgraph_nappai.checkpoint import ids, transcript_channel
+from langgraph_nappai.checkpoint.copying import entries_of
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
+from langgraph_nappai.checkpoint.status import how_it_stopped
+from langgraph_nappai.checkpoint.writing import PutRequest, store_checkpoint
+from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core import private
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import Place, Writes
+from langgraph_nappai.transfer import snapshot
+from langgraph_nappai.transfer.savers import SaverReader
+
+# An attempt is stamped this many microseconds after its checkpoint. That is before anything a
+# subgraph stored, so the subgraph decides whether its caller's interrupt is still open.
+_RETRIED, _PAUSED, _ENDED = 1, 2, 3
+
+
+class _Task(NamedTuple):
+    place: Place
+    asked: set[object]  # the ids of its interrupts
+    is_answered: bool
+    paused: Writes | None
+    failed: Writes | None
+    ended: Writes | None
+
+
+def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[snapshot.Snapshot]:
+    scratch = InMemoryCheckpointer(target.serde)
+    log = yield from scratch._threads.open_for_writing(thread_id)
+    codec = log.codec(scratch.serde)
+    places = yield from reader.places(thread_id)
+    paths = yield from reader.task_paths(thread_id)
+    stamps: dict[str, int] = {}
+    tasks: list[_Task] = []
+    for place in sorted(places, key=lambda place: place[1]):
+        found = yield from reader.checkpoint(thread_id, place)
+        if found is None:
+            raise StorageError(f"checkpoint {place[1]} was removed while it was being copied")
+        put = yield from _as_put(reader, log, place[0], found, target._metadata)
+        yield from store_checkpoint(codec, log, put)
+        stamps[place[1]] = _time_of(found.checkpoint)
+        tasks += _tasks(codec, place, found, paths)
+    for place, writes in _attempts(tasks, stamps):
+        yield from log.add_writes(*place, writes, codec.cipher, put_follows=False)
+    taken = yield from snapshot.take(scratch, thread_id, target.serde)
+    for entry in entries_of(taken.thread):
+        entry.record = entry.record and entry.record._replace(stamp=stamps[entry.id])
+    return taken
+
+
+def _time_of(checkpoint: Checkpoint) -> int:
+    if ids.is_time_ordered(checkpoint["id"]):
+        return ids.time_of(checkpoint["id"])
+    return int(datetime.fromisoformat(checkpoint["ts"]).timestamp() * 10**6)
+
+
+def _as_put(
+    reader: SaverReader, log: ThreadLog, ns: str, found: CheckpointTuple, rules: MetadataRules
+) -> Steps[PutRequest]:
+    checkpoint = found.checkpoint.copy()
+    parent_id = (found.parent_config or {}).get("configurable", {}).get("checkpoint_id")
+    parent = (yield from log.recall(ns, parent_id)) if parent_id else None
+    values = checkpoint["channel_values"] = dict(checkpoint["channel_values"])
+    for name, ref in values.items():
+        if isinstance(ref, transcript_channel.TYPES):
+            whole = yield from reader.transcript(found.config, ref)
+            before = transcript_channel.pointer(
+                parent and parent.record and parent.record.value(name)
+            )
+            base = before.head if before and before.transcript_id == whole.transcript_id else 0
+            added = whole.entries[base:]
+            values[name] = private.TranscriptWrite(
+                whole.transcript_id, base, base + len(added), added
+            )
+    # Other savers copy the scalars of `configurable` into the metadata, secrets included.
+    scalars = {k: v for k, v in found.metadata.items() if isinstance(v, str | int | float)}
+    metadata, passed = gather(rules.offered({"configurable": scalars}), found.metadata)
+    return PutRequest(ns, parent_id, checkpoint, metadata, passed, checkpoint["channel_versions"])
+
+
+def _tasks(
+    codec: Codec, place: Place, found: CheckpointTuple, paths: dict[str, str]
+) -> list[_Task]:
+    merged: dict[str, list[tuple[str, Any]]] = {}
+    for task_id, channel, value in found.pending_writes or ():
+        merged.setdefault(str(task_id), []).append((channel, value))
+    # Where a path is not known, a number keeps the tasks in their order.
+    return [
+        _task(codec, place, task_id, paths.get(task_id, f"{number:08d}"), writes)
+        for number, (task_id, writes) in enumerate(merged.items())
+    ]
+
+
+def _task(codec: Codec, place: Place, id: str, path: str, writes: list[tuple[str, Any]]) -> _Task:
+    def attempt(some: list[tuple[str, Any]]) -> Writes:
+        return Writes(0, id, path, how_it_stopped(some, id), codec.pack_writes(some, place[0]))
+
+    special = {channel: value for channel, value in writes if channel in WRITES_IDX_MAP}
+    results = [write for write in writes if write[0] not in WRITES_IDX_MAP]
+    raised = special.get(INTERRUPT, ())
+    asked = {
+        getattr(one, "id", id) for one in (raised if isinstance(raised, list | tuple) else [raised])
+    }
+    paused = [(INTERRUPT, special.pop(INTERRUPT))] if INTERRUPT in special else []
+    failed = [(ERROR, special.pop(ERROR))] if ERROR in special else []
+    is_answered = bool(results or (failed and RESUME in special))
+    ended = [*special.items(), *results]
+    if results and id != private.NULL_TASK_ID and isinstance(special.get(RESUME), list):
+        # LangGraph writes once for each answer, and a replay must find the results in their places.
+        ended[:0] = [(RESUME, special[RESUME])] * (len(special[RESUME]) - 1)
+    elif not results and (last := failed or paused):
+        last += ended
+        ended = []
+    attempts = (attempt(some) if some else None for some in (paused, failed, ended))
+    return _Task(place, asked, is_answered, *attempts)
+
+
+def _attempts(tasks: list[_Task], stamps: dict[str, int]) -> list[tuple[Place, Writes]]:
+    """Each attempt, with a stamp that puts it in order."""
+    answered = set().union(*(task.asked for task in tasks if task.is_answered))
+    # An error that stands is stamped after the errors of the subgraphs that it came from.
+    outwards = sorted({task.place[0] for task in tasks if task.failed}, key=len, reverse=True)
+    end = max(stamps.values(), default=0) + _ENDED
+    attempts: list[tuple[Place, Writes]] = []
+    for task in tasks:
+        start = stamps[task.place[1]]
+        failed_at = start + _RETRIED
+        is_waiting = task.asked and answered.isdisjoint(task.asked)
+        if task.failed and not (task.ended or is_waiting):
+            failed_at = end + 1 + outwards.index(task.place[0])
+        timed = (
+            (task.failed, failed_at),
+            (task.paused, start + _PAUSED),
+            (task.ended, start + _ENDED),
+        )
+        attempts += [(task.place, one._replace(stamp=at)) for one, at in timed if one]
+    return attempts

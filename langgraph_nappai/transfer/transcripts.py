@@ -1,0 +1,72 @@
+"""Copying a transcript between two of our chat memories, with its row ids and marks."""
+
+from __future__ import annotations
+
+from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core.steps import DONE, Steps
+from langgraph_nappai.history.backend import Change, Row
+from langgraph_nappai.history.memory import ChatMemory
+from langgraph_nappai.mirror.mirror import Mirror
+
+
+def memory_of(saver: object) -> ChatMemory | None:
+    hooks = saver._hooks if isinstance(saver, Checkpointer) else None
+    return hooks._memory if isinstance(hooks, Mirror) else None
+
+
+def session_ids(memory: ChatMemory) -> Steps[list[str]]:
+    found: list[str] = []
+    for page in memory._sessions():
+        found += yield from page
+    return found
+
+
+class TranscriptCopy:
+    """What one session of the target lacks. Without two memories, that is nothing."""
+
+    def __init__(self, source: ChatMemory | None, target: ChatMemory | None, id: str) -> None:
+        self._sessions = (source(id)._session, target(id)._session) if source and target else None
+        self._change = Change()
+        self._identities: tuple[str, str] | None = None
+        self.exists = False  # in the source
+        self.has_moved_on = self.was_cleared = False  # in the target
+
+    @property
+    def is_due(self) -> bool:
+        return any(self._change)
+
+    def plan(self) -> Steps[None]:
+        if self._sessions is None:
+            return
+        old, new = self._sessions
+        rows, marks, _ = yield from old.load()
+        own_rows, own_marks, latest = yield from new.load()
+        self._identities = (yield from old.identity()), (yield from new.identity())
+        self.exists = bool(rows)
+        self.was_cleared = bool(rows and latest and not own_rows)
+        known = {row.id for row in rows}
+        # Rows older than all of the source's have only expired there.
+        self.has_moved_on = bool(rows) and any(
+            row.id not in known and row.id.time > rows[-1].id.time for row in own_rows
+        )
+        rows, marks = _lacking(rows, own_rows, latest), _lacking(marks, own_marks, latest)
+        present = {row.id for row in own_rows}
+        added = [row for row in reversed(rows) if row.id not in present]
+        self._change = Change(added, [row for row in rows if row.id in present], marks)
+
+    def write(self) -> Steps[None]:
+        return self._sessions[1].write(self._change) if self._sessions and self.is_due else DONE
+
+    def position(self, note: str | None) -> str | None:
+        """The source's note on how far its transcript is in step, as a note for the target."""
+        memory, _, position = (note or "").partition("\t")[0].partition(" ")
+        if self._identities and memory == self._identities[0]:
+            return f"{self._identities[1]} {position}\t"
+        return None
+
+
+def _lacking(rows: list[Row], own: list[Row], latest: int) -> list[Row]:
+    """They must outrank the target's own writes, and its latest clear."""
+    bodies = {row.id: row.body for row in own}
+    due = (row for row in rows if row.id not in bodies or bodies[row.id] != row.body)
+    return [row._replace(written=max(row.written, latest + 1)) for row in due]

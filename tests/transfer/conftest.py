@@ -1,0 +1,56 @@
+"""The savers that threads are copied from."""
+
+import itertools
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+from langgraph_nappai import InMemoryCheckpointer
+
+_numbers = itertools.count()
+POSTGRES = pytest.param("PostgresSaver", marks=pytest.mark.postgres)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from benchmarks.postgres import postgres
+
+    with postgres() as address:
+        yield address
+
+
+@pytest.fixture
+def postgres_database(postgres_server):
+    import psycopg
+
+    name = f"copy_{next(_numbers)}"
+    with psycopg.connect(postgres_server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{postgres_server} dbname={name}"
+
+
+def open_saver(kind, request, tmp_path):
+    if kind == "PostgresSaver":
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        with PostgresSaver.from_conn_string(request.getfixturevalue("postgres_database")) as saver:
+            saver.setup()
+            yield saver
+    elif kind == "SqliteSaver":
+        with SqliteSaver.from_conn_string(str(tmp_path / "theirs.db")) as saver:
+            yield saver
+    else:
+        yield InMemorySaver() if kind == "InMemorySaver" else InMemoryCheckpointer()
+
+
+@pytest.fixture(params=["InMemorySaver", "SqliteSaver", POSTGRES])
+def theirs(request, tmp_path):
+    """Each of LangGraph's own savers."""
+    yield from open_saver(request.param, request, tmp_path)
+
+
+@pytest.fixture(params=["ours", "InMemorySaver", "SqliteSaver", POSTGRES])
+def source(request, tmp_path):
+    """LangGraph's savers, and one of ours."""
+    yield from open_saver(request.param, request, tmp_path)
