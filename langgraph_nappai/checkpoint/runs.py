@@ -26,12 +26,12 @@ class Run:
     __slots__ = (
         "deleted_up_to",
         "has_begun",
-        "has_put",
         "hold",
         "is_deleted",
         "listed_at",
         "log",
         "offered",
+        "updates",
     )
 
     def __init__(self, log: ThreadLog, hold: Hold | None) -> None:

@@ -247,7 +247,7 @@ def _listing(
     codec: Codec, log: ThreadLog, record: Record, gathered: dict[str, Any]
 ) -> Steps[list[Change]]:
     """What a new head changes in the index."""
-    if log.is_stale(0.5) and not record.scheduled:
+    if log.is_stale() and not record.scheduled:
         yield from log.refresh()
     entry = log.entries.get(ROOT, record.id)  # a task's writes may have come first
     is_finished = not (record.scheduled or (entry and any(w.stopped for w in entry.writes)))
