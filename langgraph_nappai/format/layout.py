@@ -25,7 +25,7 @@ LISTED = "listed"  # the thread's entries in the index
 UPDATE = "u"  # with a hash of its key, one value that `update_thread` has set
 COPYING = "copying"  # hides the thread until a copy into it is complete
 RESERVED = "reserved"  # as the note of COPYING: until then, the thread cannot be used at all
-COPIED = "copied"  # the time of the last write that `copy_threads` brought
+COPIED = "copied"  # what `copy_threads` brought, so that it can tell a later change
 
 MARKER_LIFE = 86400  # seconds for which a removal is remembered, far more than any clock is off by
 LARGEST_STATE = 128 * 1024 * 1024  # bytes, outside RAM

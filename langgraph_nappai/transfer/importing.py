@@ -59,7 +59,7 @@ def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[
         stamps[place[1]] = _time_of(found.checkpoint)
         tasks += _tasks(codec, place, found, paths)
     for place, writes in _attempts(tasks, stamps):
-        yield from log.add_writes(*place, writes, codec.cipher, put_follows=False)
+        yield from log.add_writes(*place, writes, codec.cipher, put_follows=False, listing=[])
     taken = yield from snapshot.take(scratch, thread_id, target.serde)
     for entry in entries_of(taken.thread):
         entry.record = entry.record and entry.record._replace(stamp=stamps[entry.id])

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_nappai.checkpoint import transcript_channel
+from langgraph_nappai.checkpoint import catalog, transcript_channel
 from langgraph_nappai.checkpoint.copying import entries_of, values_of
-from langgraph_nappai.checkpoint.log.reader import Survey, ThreadReader
+from langgraph_nappai.checkpoint.log.reader import Survey
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.steps import Steps, retrying
 from langgraph_nappai.format import messages
@@ -22,22 +23,26 @@ from langgraph_nappai.format.values import Target, Value
 
 
 class Snapshot(NamedTuple):
-    log: ThreadReader
+    log: ThreadLog
     thread: Survey  # with all its chunks loaded
+    passed: dict[str, Any]  # the metadata from its runs
+    metadata: dict[str, Any]  # the same, after `update_thread`
 
 
 def take(saver: Checkpointer, thread_id: str, serde: SerializerProtocol) -> Steps[Snapshot]:
     """Read a thread, and encode it for `serde`."""
 
     def attempt() -> Steps[Snapshot]:
-        # A reader of its own keeps this out of the saver's cache, and lets it be changed.
-        log = ThreadReader(saver._threads.backend, thread_id, 0)
+        # A log of its own keeps this out of the saver's cache, and lets it be changed.
+        log = ThreadLog(saver._threads.backend, thread_id, 0, lambda _: None, caches_all=False)
+        codec = log.codec(saver.serde)
         yield from log.refresh()
         log.check_not_reserved()
         thread = yield from log.survey()
-        yield from log.load_chunks(values_of(thread), log.codec(saver.serde).cipher)
+        yield from log.load_chunks(values_of(thread), codec.cipher)
+        passed = yield from catalog.gathered(codec, log)
         yield from log.refresh()  # this raises if the thread was deleted meanwhile
-        return Snapshot(log, thread)
+        return Snapshot(log, thread, passed, catalog.with_updates(codec, log, passed))
 
     yield from saver._threads.expire()
     snapshot = yield from retrying(attempt)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
-from langgraph_nappai.checkpoint import copying
+from langgraph_nappai.checkpoint import catalog, copying, updating
 from langgraph_nappai.checkpoint.copying import entries_of, last_stamp, values_of
+from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.reader import Survey
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.status import guess_status
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import Steps
@@ -45,37 +48,76 @@ class ThreadCopy:
             yield from target._release(hold)
 
     def _store(self, taken: Snapshot) -> Steps[bool]:
-        threads, thread, transcript = self._target._threads, taken.thread, self._transcript
+        target, transcript = self._target, self._transcript
         yield from transcript.plan()
-        has_checkpoints = any(entry.record for entry in entries_of(thread))
+        has_checkpoints = _has_checkpoints(taken.thread)
         if not (has_checkpoints or self._keys or transcript.exists):
             raise NappaiError("the source has no such thread")
-        log, _ = yield from threads.read(self._id, use=False)
+        log, _ = yield from target._threads.read(self._id, use=False)
+        codec = log.codec(target.serde)
         own = yield from log.survey()
-        codec = log.codec(self._target.serde)
         stopped = [w.payload for entry in entries_of(own) for w in entry.writes if w.stopped]
-        newest = [log.head.body] if log.head else []
-        yield from log.load_chunks([*stopped, *newest], codec.cipher)
-        for value in newest:  # a thread under another key must not pass for copied
-            codec.chunker.join(value)
-        is_same = _outline(own, codec) == _outline(thread, codec)
-        has_moved_on = transcript.has_moved_on or (log.head and transcript.was_cleared)
-        if has_moved_on or not (is_same or _is_behind(log, own, thread)):
+        yield from log.load_chunks(stopped, codec.cipher)
+        is_same = _outline(own, codec) == _outline(taken.thread, codec)
+        passed = yield from catalog.gathered(codec, log)
+        is_relabelled = catalog.with_updates(codec, log, passed) != taken.metadata
+        if log.head:  # a thread under another key must not pass for copied
+            yield from log.load_chunks([log.head.body], codec.cipher)
+            codec.chunker.join(log.head.body)
+
+        if transcript.has_moved_on or (log.head and transcript.was_cleared):
             return False
-        if is_same and not log.is_reserved:
-            return (yield from self._copy_the_rest(taken, log))
+        if not (is_same or _is_behind(log, own, taken.thread)):
+            return False
+        is_there = log.head or not (has_checkpoints or log.is_reserved)
+        if is_there and is_relabelled and _was_updated(log):
+            return False
+        if not is_same or log.is_reserved or (transcript.is_due and not has_checkpoints):
+            yield from self._replace(taken, log)
+            return True
+        changed = yield from self._copy_the_rest(taken, log)
+        if is_relabelled and (has_checkpoints or transcript.exists):
+            yield from self._list(taken, log)
+            yield from self._list_exactly(log)
+            return True
+        return changed
 
+    def _replace(self, taken: Snapshot, log: ThreadLog) -> Steps[None]:
         def complete(hidden: ThreadLog) -> Steps[None]:
+            yield from self._list(taken, hidden)  # first, so that erasing its user finds it
             yield from self._copy_the_rest(taken, hidden)
-            yield from hidden.set_note(COPIED, str(last_stamp(thread)))
 
-        chunks = taken.log.chunks.unsent(tips_of(values_of(thread)), {}, codec.cipher, 0, 0)
+        threads, thread = self._target._threads, taken.thread
+        cipher = log.codec(self._target.serde).cipher
+        chunks = taken.log.chunks.unsent(tips_of(values_of(thread)), {}, cipher, 0, 0)
         namespaces = taken.log.header.namespaces
         log = yield from copying.replace(threads, log, thread, chunks, namespaces, complete)
-        if log.head is None and any(entry.visible for entry in thread[ROOT]):
+        if not _has_checkpoints(thread):  # its rows only kept it from being used too early
+            return (yield from threads.erase(log, with_states=False))
+        if log.head is None and _latest(thread):
             raise StorageError("it was deleted in the target while it was being copied")
+        yield from self._list_exactly(log)
         yield from self._target._in_step(self._id)
-        return True
+
+    def _list(self, taken: Snapshot, log: ThreadLog) -> Steps[None]:
+        """Give the thread its metadata, and enter it in the index at the time of its original."""
+        known, codec = self._target._threads.catalog, log.codec(self._target.serde)
+        latest, listing = _latest(taken.thread), taken.log.header.listing
+        if latest or listing:
+            yield from known.prepare_to_write()
+            shown, wanted = catalog.with_updates(codec, log, taken.passed), taken.metadata
+            values = {k: wanted.get(k) for k in shown | wanted if shown.get(k) != wanted.get(k)}
+            yield from log.write_header(known.updates(codec, log, values))
+            stamp = listing.stamp if listing and not latest else last_stamp(taken.thread)
+            status = latest and guess_status(latest)
+            yield from log.write_header(known.move(codec, log, stamp, status, taken.passed))
+        yield from log.set_note(COPIED, f"{last_stamp(taken.thread)} {_checksum(log)}")
+
+    def _list_exactly(self, log: ThreadLog) -> Steps[None]:
+        """The status of an unfinished thread may rest on its subgraphs, so it is read back."""
+        listing = log.header.listing
+        if listing and set(listing.statuses) - {"finished"}:
+            yield from updating.relist(self._target.serde, self._target._threads, self._id)
 
     def _copy_the_rest(self, taken: Snapshot, log: ThreadLog) -> Steps[bool]:
         """Add what belongs to the thread besides its checkpoints, and say whether any was new."""
@@ -93,6 +135,29 @@ class ThreadCopy:
         return changed
 
 
+def _has_checkpoints(thread: Survey) -> bool:
+    return any(entry.record for entry in entries_of(thread))
+
+
+def _latest(thread: Survey) -> Entry | None:
+    return next((entry for entry in thread[ROOT] if entry.visible), None)
+
+
+def _as_copied(log: ThreadLog) -> tuple[int, int]:
+    """The thread's last stamp and the checksum of its updates, when it was last copied here."""
+    note = next((note for part, _, note in log.header.notes() if part == COPIED), "0 0")
+    stamp, checksum = note.split(" ")
+    return int(stamp), int(checksum)
+
+
+def _checksum(log: ThreadLog) -> int:
+    return zlib.crc32("".join(sorted(note for _, note in log.header.updates.values())).encode())
+
+
+def _was_updated(log: ThreadLog) -> bool:
+    return _checksum(log) != _as_copied(log)[1]
+
+
 def _outline(thread: Survey, codec: Codec) -> set[tuple[Any, ...]]:
     """What tells two states of one thread apart. Only an interrupt or an error is ever replaced."""
     outline: set[tuple[Any, ...]] = set()
@@ -107,10 +172,9 @@ def _outline(thread: Survey, codec: Codec) -> set[tuple[Any, ...]]:
 def _is_behind(log: ThreadLog, own: Survey, thread: Survey) -> bool:
     """Whether the target's last write came from the source, which has nothing older to offer."""
     latest = last_stamp(own)
-    if not any(entry.record for entry in entries_of(own)):
+    if not _has_checkpoints(own):
         return True
-    copied = {int(note) for part, _, note in log.header.notes() if part == COPIED}
     known = {
         one.stamp for entry in entries_of(thread) for one in (entry.record, *entry.writes) if one
     }
-    return latest <= last_stamp(thread) and latest in copied | known
+    return latest <= last_stamp(thread) and latest in {_as_copied(log)[0], *known}

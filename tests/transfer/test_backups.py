@@ -174,3 +174,57 @@ def test_a_backup_needs_none_of_the_applications_classes(on_sqlite, monkeypatch)
         assert copy_threads(source, target).skipped == ["t"]
     assert target.get(thread())["channel_values"] == {"order": Order(1)}
     assert target.load("draft", thread_id="t").state == Order(2)
+
+
+def test_an_update_is_carried_until_the_target_makes_its_own(make_saver):
+    source, target = make_saver(), make_saver()
+    say(echo_graph(source), "one", thread(user_id="u1", draft="x"))
+    for changes in ({"title": "Refund", "draft": None}, {"user_id": "u2"}):
+        source.update_thread("t", metadata=changes)
+        assert copy_threads(source, target).copied == ["t"]
+        assert copy_threads(source, target).skipped == ["t"]
+    (found,) = target.list_threads(filter={"user_id": "u2"})
+    assert found.metadata == {"user_id": "u2", "title": "Refund"}
+    assert target.list_threads(filter={"user_id": "u1"}) == []
+    target.update_thread("t", metadata={"title": "Mine"})
+    say(echo_graph(source), "two")
+    assert copy_threads(source, target).skipped == ["t"]
+    assert target.get_thread("t").metadata["title"] == "Mine"
+
+
+def test_a_users_threads_keep_their_order(make_saver):
+    source, target = make_saver(), make_saver()
+    for name, words in zip("bca", ("hi", "ask", "hi"), strict=True):
+        say(echo_graph(source), words, thread(name, user_id="u1"))
+    copy_threads(source, target, ["a", "b", "c"])
+    query = {"filter": {"user_id": "u1"}, "limit": 3}
+    assert target.list_threads(**query) == source.list_threads(**query) != []
+
+
+def test_a_thread_of_which_only_the_transcript_is_left_can_still_be_erased(make_saver, make_memory):
+    source, memory = InMemoryCheckpointer(history=InMemoryChatMemory()), make_memory()
+    target = make_saver(history=memory)
+    say(echo_graph(source), "one", thread(user_id="u1"))
+    source.update_thread("t", metadata={"title": "Refund"})
+    source.prune(["t"], strategy="delete")
+    assert copy_threads(source, target).copied == ["t"]
+    assert copy_threads(source, target).skipped == ["t"]
+    query = {"filter": {"user_id": "u1"}, "include_expired": True}
+    (found,) = target.list_threads(**query)
+    assert (found.expired, found.metadata) == (True, {"user_id": "u1", "title": "Refund"})
+    assert texts(memory("t").messages) == ["one", "re: one"]
+    assert target.delete_threads(filter={"user_id": "u1"}) == ["t"]
+    assert memory("t").messages == []
+
+
+def test_a_copied_transcript_pages_through_its_current_branch(memory):
+    source = InMemoryCheckpointer(history=InMemoryChatMemory())
+    graph = echo_graph(source)
+    say(graph, "one")
+    second = say(graph, "two")["messages"][2]
+    say(graph, "edited", source.config_before("t", second.id))
+    copy_threads(source, InMemoryCheckpointer(history=memory))
+    page = memory("t").page()
+    assert texts(page) == ["one", "re: one", "edited", "re: edited"]
+    assert texts(memory("t").page(before=page[2].id)) == ["one", "re: one"]
+    assert len(memory("t").messages) == 6
