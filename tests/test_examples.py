@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from langchain_core.language_models import GenericFakeChatModel
 
+from tests.support.chat_worker import serving
 from tests.support.tables import scratch_keyspace
 
 PROJECT = Path(__file__).parents[1]
@@ -102,6 +103,27 @@ def test_resume_anywhere_runs_no_finished_step_again(on_a_server):
         "found a thread that is interrupted",
         "piano: shipped",
     ]
+
+
+def test_chat_service_starts_under_uvicorn(tmp_path):
+    command = ["-m", "uvicorn", "examples.chat_service:app"]
+    with serving(command, CHAT_DB=str(tmp_path / "chat.db")) as client:
+        client.headers.update({"X-User": "ana", "X-Role": "staff"})
+        client.post("/chats/first/messages", json={"id": "m1", "text": "Refund order 42"})
+        [item] = client.get("/approvals").json()
+        decision = {"type": "approve", "updated_at": item["updated_at"]}
+        answer = client.post("/approvals/ana/first", json=decision)
+    assert answer.json() == {"reply": "Order 42 is refunded."}
+
+
+def test_the_excerpts_of_the_chat_service_are_its_code():
+    """They are marked `py`, as they cannot run alone."""
+    page = (PROJECT / "docs/web-service.md").read_text("utf-8")
+    code = (PROJECT / "examples/chat_service.py").read_text("utf-8")
+    excerpts = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    assert excerpts
+    for excerpt in excerpts:
+        assert " ".join(excerpt.split()) in " ".join(code.split())
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
