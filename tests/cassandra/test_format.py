@@ -166,7 +166,7 @@ def test_a_newer_format_is_refused_and_left_alone(worker, on_cassandra, cassandr
     execute(
         f"UPDATE {tables}_shared SET body = %s {where}", (ormsgpack.packb([99]), "tk", "s", "k", "")
     )
-    [mark] = cassandra.rows(f"{prefix}_chat_marks")
+    [mark] = [row for row in cassandra.rows(f"{prefix}_chat_marks") if row.row_id.time]
     update = (
         f"UPDATE {tables}_chat_marks SET body_blob = %s WHERE partition_id = 't' AND row_id = %s"
     )

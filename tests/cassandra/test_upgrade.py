@@ -160,3 +160,19 @@ def test_a_transcript_goes_on_with_each_message_once(old_worker, new_worker, on_
     assert comparable(refilled.state("agent")) == contents("agent", 3)
     new_worker().talk("agent", 3, 5)
     assert [[one.type, one.content] for one in memory("agent").messages] == contents("agent", 5)
+
+
+@pytest.mark.parametrize("setting", ["history"])
+def test_an_old_worker_reads_and_adds_to_a_forked_transcript(old_worker, on_cassandra, prefix):
+    memory = on_cassandra.memory(f"{prefix}_chat")
+    new = Worker(InMemoryCheckpointer(history=memory))
+    new.talk("agent", 0, 3)
+    second = [one for one in memory("agent").page() if one.type == "human"][1]
+    graph, input_of = GRAPHS["agent"](new.saver)
+    graph.invoke(input_of(1), new.saver.config_before("agent", second.id))
+    old = old_worker()
+    assert comparable(old("state", "agent")) == contents("agent", 2)
+    old("talk", "agent", 2, 3)
+    shown = memory("agent").page()
+    assert [[one.type, one.content] for one in shown] == contents("agent", 3)
+    assert memory("agent").page(before=shown[-1].id) == shown[:-1]
