@@ -39,7 +39,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Run strict mypy on the package."""
-    session.install("-e", ".[agent]", *group("types"))
+    session.install("-e", ".[agent,cli]", *group("types"))
     session.run("mypy")
 
 

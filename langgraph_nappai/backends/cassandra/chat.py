@@ -144,6 +144,7 @@ class CassandraChatMemory(ChatMemory):
         cluster_kwargs: ClusterKwargs = None,
         ttl: inputs.Duration | None = None,
         skip_unreadable: bool = False,
+        _read_only: bool = False,
     ) -> None:
         name = clean_name(table_name, "table_name")
         marks = f"{name}_marks"
@@ -153,7 +154,9 @@ class CassandraChatMemory(ChatMemory):
             "messages": Table(name, _COLUMNS, ("DESC",)),
             "marks": Table(marks, _COLUMNS, ("DESC",)),
         }
-        self._database = db.Database(connection, keyspace, cluster_kwargs, tables, _STATEMENTS)
+        self._database = db.Database(
+            connection, keyspace, cluster_kwargs, tables, _STATEMENTS, _read_only
+        )
         storage = CassandraChatBackend(self._database, name, db.ttl_seconds(ttl))
         super().__init__(storage, skip_unreadable)
 

@@ -43,10 +43,13 @@ class CassandraCheckpointer(Checkpointer):
         secret_names: Iterable[str] = SECRET_NAMES,
         indexed_metadata: Iterable[str] = INDEXED_METADATA,
         cluster_kwargs: ClusterKwargs = None,
+        _read_only: bool = False,
     ) -> None:
         tables = checkpoints.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
         statements, seconds = checkpoints.STATEMENTS, db.ttl_seconds(ttl, lifetimes=2)
-        self._database = db.Database(connection, keyspace, cluster_kwargs, tables, statements)
+        self._database = db.Database(
+            connection, keyspace, cluster_kwargs, tables, statements, _read_only
+        )
         super().__init__(
             checkpoints.CassandraBackend(self._database, expiring=bool(seconds)),
             serde=serde,

@@ -73,6 +73,11 @@ class Database:
     def query(self, sql: str, *values: object) -> Steps[list[Any]]:
         return self._call(lambda: self._retry(lambda db: db.execute(sql, values).fetchall()))
 
+    def has_tables(self) -> Steps[bool]:
+        """False only if it is read-only and the file lacks them, so that it reads as empty."""
+        [(_, _, file), *_] = yield from self.query("PRAGMA database_list")
+        return bool(file)
+
     def write(self, work: Work[T], scrub: bool = False) -> Steps[T]:
         """Do `work` in one transaction. With `scrub`, what it removes also leaves the log."""
 

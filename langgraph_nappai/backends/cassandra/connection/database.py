@@ -68,6 +68,7 @@ class _Connected:
     prepared: dict[str, Any]
     time_at_zero: int  # the server's time when this machine's monotonic clock was at 0
     opened_at: float
+    missing: list[str]  # the tables that a read-only connection did not find
     in_flight: set[Future[driver.Page]] = field(default_factory=set)
 
     def may_retry(self, error: BaseException, pause: float) -> bool:
@@ -82,7 +83,10 @@ class _Connected:
 
 
 class Database:
-    """`statements` are CQL in which `{key}` stands for the table under that key in `tables`."""
+    """`statements` are CQL in which `{key}` stands for the table under that key in `tables`.
+
+    With `read_only` it sends nothing but SELECTs, and a table that is missing reads as empty.
+    """
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class Database:
         cluster_kwargs: cluster_args.ClusterKwargs,
         tables: Mapping[str, schema.Table],
         statements: Iterable[str],
+        read_only: bool = False,
     ) -> None:
         self._options = cluster_args.normalize(cluster_kwargs)
         self._consistency, self._serial = cluster_args.consistencies(self._options)
@@ -102,6 +107,7 @@ class Database:
         self.keyspace = None if keyspace is None else schema.clean_name(keyspace, "keyspace")
         self._tables = tables
         self._statements = list(statements)
+        self._read_only = read_only
         self._guard = threading.Lock()
         self._pid = os.getpid()
         self._opening: Future[_Connected] | None = None
@@ -118,6 +124,11 @@ class Database:
 
     def schema_cql(self) -> str:
         return "\n\n".join(table.cql(self.keyspace) for table in self._tables.values())
+
+    def has_tables(self) -> Steps[bool]:
+        """False only if it is read-only and none of its tables exists."""
+        connected = self._ready() or (yield from outcome(self._connect()))
+        return len(connected.missing) < len(self._tables)
 
     def server_time(self) -> Steps[int]:
         """Microseconds since 1970 on the server's clock. This sends no request."""
@@ -178,6 +189,10 @@ class Database:
         all_replicas: bool = False,
     ) -> Steps[driver.Page]:
         connected = self._ready() or (yield from outcome(self._connect()))
+        if self._read_only and not all(cql.startswith("SELECT") for cql, _ in calls):
+            raise StorageError("this connection to Cassandra is read-only")
+        if connected.missing and calls[0][0] not in connected.prepared:
+            return [], None, []
         pause = 0.005
         while True:
             capped = self._caps_ttl
@@ -276,12 +291,19 @@ class Database:
             first = min(shared.nodes_up(), key=lambda host: str(host.host_id))
             shared.session.execute(cql, host=first, timeout=30)
 
-        schema.ensure(keyspace, list(self._tables.values()), query, create)
+        tables = list(self._tables.values())
+        absent = schema.ensure(keyspace, tables, query, None if self._read_only else create)
+        missing = [table.qualified(keyspace) for table in absent]
         names = {key: table.qualified(keyspace) for key, table in self._tables.items()}
-        prepared = {cql: shared.prepare(cql.format(**names)) for cql in self._statements}
+        prepared = {
+            template: shared.prepare(cql)
+            for template in self._statements
+            for cql in [template.format(**names)]
+            if not any(name in cql for name in missing)
+        }
         [(moment,)] = query("SELECT now() FROM system.local")
         time_at_zero = (moment.time - ticks_at(0)) // 10 - time.monotonic_ns() // 1000
-        return _Connected(shared, prepared, time_at_zero, time.monotonic())
+        return _Connected(shared, prepared, time_at_zero, time.monotonic(), missing)
 
     def _configure(self, statement: Any, cql: str = "") -> Any:
         statement.consistency_level = self._consistency

@@ -61,9 +61,13 @@ def ensure(
     keyspace: str,
     tables: list[Table],
     query: Callable[..., list[tuple[Any, ...]]],
-    create: Callable[[str], None],
-) -> None:
-    """Create only what is missing, so that a role with SELECT and MODIFY alone gets through."""
+    create: Callable[[str], None] | None,
+) -> list[Table]:
+    """Create only what is missing, so that a role with SELECT and MODIFY alone gets through.
+
+    Without `create`, the missing tables are returned instead.
+    """
+    missing = []
     for table in tables:
         found = query(_COLUMNS, keyspace, table.name)
         if found and not table.fits(found):
@@ -79,6 +83,9 @@ def ensure(
             raise StorageError(
                 f"keyspace {keyspace} does not exist: create it first{''.join(alike)}"
             )
+        if create is None:
+            missing.append(table)
+            continue
         try:
             create(table.cql(keyspace))
         except Unauthorized:
@@ -86,3 +93,4 @@ def ensure(
                 f"table {keyspace}.{table.name} is missing and this role may not create it. "
                 f"Have it created:\n{table.cql(keyspace)}"
             ) from None
+    return missing

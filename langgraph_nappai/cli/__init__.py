@@ -1,0 +1,15 @@
+"""The `nappai` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    if not (find_spec("typer") and find_spec("rich")):
+        print('nappai: install the extra: pip install "langgraph-nappai[cli]"', file=sys.stderr)
+        return 1
+    from langgraph_nappai.cli import commands, running
+
+    return running.run(commands.app, list(sys.argv[1:] if arguments is None else arguments))
