@@ -68,7 +68,7 @@ class Storage:
         return f"cassandra:{keyspace.strip()}.{self.table_prefix.strip()}"
 
     def at(self, location: str | None) -> Self:
-        """The storage that `--from` or `--to` names. Options that are not about files carry over."""
+        """The storage that `--from` or `--to` names. The other options carry over."""
         if location is None:
             return self
         if found := _CASSANDRA.fullmatch(location):
