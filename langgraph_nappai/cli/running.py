@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import typer
 
 from langgraph_nappai.cli.output import escape
+from langgraph_nappai.cli.serializers import KEY
 from langgraph_nappai.core.errors import NappaiError
 
 _PASSWORDS = (
@@ -67,5 +68,6 @@ def _describe(error: Exception) -> str:
 
 
 def _report(message: str, arguments: list[str]) -> None:
+    message = message.replace("pass its EncryptedSerializer as serde", f"set {KEY}")
     line = " ".join(without_passwords(message, arguments).split())
     print(f"nappai: {escape(line)}", file=sys.stderr)
