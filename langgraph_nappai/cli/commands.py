@@ -21,6 +21,7 @@ from langgraph_nappai.cli.output import as_text, counted, escape, pairs, print_j
 from langgraph_nappai.cli.storage import Storage, open_source
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import retrying, run
+from langgraph_nappai.transfer.copier import copy_threads
 
 _NAMED = 5  # how many threads a question or an error names
 
@@ -74,7 +75,7 @@ def threads(
 ) -> None:
     """List threads, the last written first."""
     wanted = parse_filters(filters)
-    with storage.open(serializers.for_showing()) as (saver, _):
+    with storage.open(serializers.for_showing(), transcripts=expired) as (saver, _):
         found = saver.list_threads(
             status=status,
             filter=wanted,
@@ -163,11 +164,9 @@ def delete(
     wanted, given = parse_filters(filters), list(dict.fromkeys(thread_ids or ()))
     if bool(wanted) == bool(given):
         raise ValueError("give either thread ids or --filter")
-    deleted: list[str] = []
     with storage.open(serializers.for_copying(), read_only=False, transcripts=True) as opened:
         saver, memory = opened
-        if wanted:
-            given = [t.thread_id for t in saver.list_threads(filter=wanted, include_expired=True)]
+        deleted = run(inspection.matching(saver, wanted)) if wanted else []
         for name in given:
             if run(inspection.has_rows(saver, name)) or (memory and memory(name).last_added()):
                 deleted.append(name)
@@ -181,7 +180,7 @@ def delete(
     else:
         note = "" if memory else " No chat tables were found, so no transcript was erased."
         print(f"Erased {counted(len(deleted), 'thread')}.{note}")
-    if unknown := sorted({*(thread_ids or ())} - {*deleted}):
+    if unknown := sorted({*given} - {*deleted}):
         raise NappaiError(f"there is no thread {_some(unknown)}")
 
 
@@ -213,8 +212,10 @@ def copy(
         into.create(serde, read_only=False, transcripts=memory is not None) as (saver, _),
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
     ):
+        if error := saver.health().error:  # or else each thread would fail with it
+            raise StorageError(error)
         task = bar.add_task("Copying", total=None)
-        report = langgraph_nappai.copy_threads(
+        report = copy_threads(
             origin,
             saver,
             thread_ids or None,
@@ -233,7 +234,7 @@ def copy(
 @command
 def reindex(storage: Storage, as_json: AsJson = False) -> None:
     """Index the threads that were stored before a key was added to indexed_metadata."""
-    with storage.open(serializers.for_copying(), read_only=False, transcripts=True) as (saver, _):
+    with storage.open(serializers.for_copying(), read_only=False) as (saver, _):
         count = saver.reindex()
     if as_json:
         return print_json({"indexed": count})
@@ -256,10 +257,10 @@ def check(storage: Storage, as_json: AsJson = False) -> None:
     """Check that the storage answers and has its tables."""
     result: dict[str, Any] = {"ok": False, "latency": None, "transcripts": None, "error": None}
     try:
-        with storage.open(serializers.for_showing()) as (saver, _):
+        with storage.open(serializers.for_showing(), transcripts=True) as (saver, memory):
             saver.health()  # this connects, which is no part of the latency
             health = saver.health()
-        result["transcripts"] = storage.has_transcripts()
+        result["transcripts"] = memory is not None
         result |= {"ok": health.ok, "latency": health.latency, "error": health.error}
     except StorageError as error:
         result["error"] = str(error)

@@ -1,16 +1,17 @@
-"""A thread's steps and stored size, from its rows. No state is opened."""
+"""What the commands need to know of a thread beyond the public API. No state is opened."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from langgraph_nappai.checkpoint import inbox
 from langgraph_nappai.checkpoint.log.backend import LAST
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import date_of, ticks_at
-from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.core.steps import Steps, ready
 from langgraph_nappai.format.layout import CHECKPOINTS, CHUNKS
 from langgraph_nappai.format.records import ROOT, tips_of
 
@@ -43,10 +44,17 @@ def details(saver: Checkpointer, thread_id: str, most_steps: int) -> Steps[dict[
     return {"checkpoints": checkpoints, "stored_bytes": size, "steps": steps}
 
 
+def matching(saver: Checkpointer, metadata: dict[str, Any]) -> Steps[list[str]]:
+    """The threads that `delete_threads` would erase."""
+    query = inbox.ThreadQuery(metadata=metadata, include_expired=lambda _: ready(True))
+    found = yield from inbox.Search(saver.serde, saver._threads, query).run()
+    return [thread.thread_id for thread in found]
+
+
 def has_rows(saver: Checkpointer, thread_id: str) -> Steps[bool]:
     """Whether there is anything to delete. This needs no key, as it opens no value."""
     log, _ = yield from saver._threads.read(thread_id, use=False)
-    if log.header.format or log.expired:
+    if log.header.format or log.header.listing or log.expired:
         return True
     return bool((yield from saver._list_keys(thread_id=thread_id)))
 

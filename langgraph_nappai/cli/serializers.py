@@ -19,6 +19,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Interrupt
 
 from langgraph_nappai.core import private
+from langgraph_nappai.core.errors import UnreadableError
 from langgraph_nappai.format import messages
 
 KEY = "LANGGRAPH_AES_KEY"
@@ -50,7 +51,7 @@ class _Serializer(SerializerProtocol):
         if type_ in ("null", "bytes", "bytearray", "json"):
             return _STRICT.loads_typed(data)
         if "+" in type_:
-            raise ValueError(f"this data is encrypted: set {KEY}")
+            raise UnreadableError(f"this data is encrypted: set {KEY}")
         return _Undecoded(*data) if self._lossless else f"<{type_}, {len(body):,} bytes>"
 
     def _unpack(self, data: bytes) -> Any:
@@ -74,13 +75,17 @@ class _Serializer(SerializerProtocol):
         return ormsgpack.Ext(code, data) if self._lossless else shown
 
 
+# One for both sides of a copy: `copy_threads` then moves bytes without decoding them.
+_LOSSLESS = _Serializer(lossless=True)
+
+
 def for_showing() -> SerializerProtocol:
     return _encrypting(_Serializer(lossless=False), KEY)
 
 
 def for_copying(variable: str = KEY) -> SerializerProtocol:
     """What this loads, it stores again unchanged. `variable` holds the key, or else `KEY` does."""
-    return _encrypting(_Serializer(lossless=True), variable if os.environ.get(variable) else KEY)
+    return _encrypting(_LOSSLESS, variable if os.environ.get(variable) else KEY)
 
 
 def _encrypting(serde: SerializerProtocol, variable: str) -> SerializerProtocol:

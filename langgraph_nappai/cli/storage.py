@@ -49,6 +49,10 @@ class Storage:
     ttl: Annotated[
         str | None, _option(metavar="SECONDS", help="The application's, for copy and reindex.")
     ] = None
+    chat_ttl: Annotated[
+        str | None, _option(metavar="SECONDS", help="The chat memory's, for copy.")
+    ] = None
+    messages_key: Annotated[str, _option(help="The application's, for copy.")] = "messages"
     keyspace: Annotated[str | None, _cassandra(help="Default: from the environment.")] = None
     table_prefix: Annotated[str, _cassandra(help="Default: nappai.")] = "nappai"
     chat_table: Annotated[str | None, _cassandra(help="Default: message_store.")] = None
@@ -81,7 +85,11 @@ class Storage:
         return replace(self, sqlite=location, chat_sqlite=None)
 
     def checkpointer(self, read_only: bool = True, **options: Any) -> Checkpointer:
-        options |= {"indexed_metadata": self._indexed(), "ttl": self.ttl, "_read_only": read_only}
+        options |= {
+            "indexed_metadata": self.indexed_metadata,
+            "ttl": self.ttl,
+            "_read_only": read_only,
+        }
         if self.sqlite is not None:
             return checkpoints.SqliteCheckpointer(self.sqlite, **options)
         from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
@@ -89,7 +97,7 @@ class Storage:
         return CassandraCheckpointer(table_prefix=self.table_prefix, **self._cluster(), **options)
 
     def memory(self, read_only: bool = True, **options: Any) -> ChatMemory:
-        options |= {"_read_only": read_only}
+        options |= {"ttl": self.chat_ttl, "_read_only": read_only}
         if (file := self._chat_file()) is not None:
             return chat.SqliteChatMemory(file, **options)
         from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
@@ -124,7 +132,9 @@ class Storage:
     ) -> Iterator[tuple[Checkpointer, ChatMemory | None]]:
         with ExitStack() as stack:
             memory = stack.enter_context(self.memory(read_only)) if transcripts else None
-            saver = self.checkpointer(read_only, serde=serde, history=memory)
+            saver = self.checkpointer(
+                read_only, serde=serde, history=memory, messages_key=self.messages_key
+            )
             yield stack.enter_context(saver), memory
 
     def schema_cql(self) -> str:
@@ -144,9 +154,6 @@ class Storage:
 
     def _chat_file(self) -> str | None:
         return self.sqlite if self.chat_sqlite is None else self.chat_sqlite
-
-    def _indexed(self) -> list[str]:
-        return [key.strip() for key in self.indexed_metadata.split(",") if key.strip()]
 
     def _credential(self) -> CassandraCredential:
         names = ("tls", "ca_file", "cert_file", "key_file", "server_name")
