@@ -58,7 +58,7 @@ def full(session):
 @nox.session
 def postgres(session):
     """Copy threads from LangGraph's savers on a real PostgreSQL server, which this starts."""
-    pytest(session, "-m", "postgres", "tests/transfer", pins=group("postgres"))
+    pytest(session, "-m", "postgres", "tests/transfer", "tests/cli", pins=group("postgres"))
 
 
 @nox.session(python=PYTHONS[0], tags=["matrix"])

@@ -124,8 +124,11 @@ def show(
     print_table(["", ""], facts)
     print()
     print_table(
-        ["Step", "Source", "Written (UTC)", "Tasks", "Checkpoint"],
-        ({**one, "tasks": ", ".join(one["tasks"])}.values() for one in details["steps"]),
+        ["Step", "Source", "Written (UTC)", "Tasks"],
+        (
+            [one["step"], one["source"], one["written_at"], ", ".join(one["tasks"])]
+            for one in details["steps"]
+        ),
     )
 
 
@@ -155,7 +158,9 @@ def transcript(
 @command
 def delete(
     storage: Storage,
-    thread_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...")] = None,
+    thread_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="ID", help="Thread ids.")
+    ] = None,
     filters: Filters = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: AsJson = False,
@@ -187,7 +192,9 @@ def delete(
 @command
 def copy(
     storage: Storage,
-    thread_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...")] = None,
+    thread_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="ID", help="Thread ids.")
+    ] = None,
     source: Annotated[
         str | None,
         typer.Option(

@@ -44,13 +44,17 @@ def print_json(value: object) -> None:
     print(json.dumps(_plain(value), indent=2))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Blank headers make a list of labels and values."""
     columns = (Column(header, overflow="fold") for header in headers)
     table = Table(*columns, box=None, pad_edge=False, show_header=any(headers))
     for row in rows:
         table.add_row(*(Text(escape(as_text(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED).print(table)
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    with console.capture() as drawn:
+        console.print(table)
+    for line in drawn.get().splitlines():
+        print(line.rstrip())  # or else one long message pads every line to its width
 
 
 def _plain(value: object) -> Any:

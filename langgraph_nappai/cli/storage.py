@@ -25,7 +25,8 @@ from langgraph_nappai.core.steps import run
 from langgraph_nappai.history.memory import ChatMemory
 
 _CHAT_TABLE = "message_store"
-_POSTGRES = re.compile(r"\s*postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+_POSTGRES_URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+_POSTGRES_PAIRS = re.compile(r"(host|hostaddr|port|dbname|user|password|service)\s*=")
 _CASSANDRA = re.compile(r"\s*cassandra(?::(?:(?://)?([\w\"]*)(?:\.([\w\"]+))?)?)?\s*", re.I)
 _NOT_A_PATH = re.compile(r"://|^\s*(cassandra:|\w+\s*=)", re.IGNORECASE)
 
@@ -180,8 +181,9 @@ def open_source(
     storage: Storage, location: str | None, serde: SerializerProtocol, target: Storage
 ) -> Iterator[tuple[BaseCheckpointSaver[Any], ChatMemory | None]]:
     """One of our checkpointers with its chat memory, or one of LangGraph's savers."""
-    if location and _POSTGRES.match(location):
-        with _postgres(_POSTGRES.sub("postgresql://", location.strip(), 1), serde) as saver:
+    text = (location or "").strip()
+    if _POSTGRES_URL.match(text) or _POSTGRES_PAIRS.match(text):
+        with _postgres(_POSTGRES_URL.sub("postgresql://", text), serde) as saver:
             yield saver, None
         return
     storage = storage.at(location)

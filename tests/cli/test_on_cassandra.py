@@ -3,7 +3,8 @@
 import pytest
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, StorageError
-from langgraph_nappai.checkpoint.log.backend import IndexEntry
+from langgraph_nappai.checkpoint.log.backend import ALL_THREADS, IndexEntry
+from langgraph_nappai.checkpoint.log.listing import index_name
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import run
 from tests.cli.support import fill, opened
@@ -37,7 +38,7 @@ def ask(cassandra, service, nappai, monkeypatch):
 
 def test_reading_sends_only_selects_even_where_the_index_needs_cleaning(ask, service):
     saver, long_ago = service[0], now() - 86400 * 10**6
-    stale = IndexEntry("interrupted", long_ago, "gone")
+    stale = IndexEntry(index_name(ALL_THREADS, "interrupted"), long_ago, "gone")
     run(saver._threads.backend.write_index(long_ago, 0, [stale], []))
     with watching() as requests:
         results = [ask(*command) for command in READING]
@@ -68,6 +69,7 @@ def test_a_missing_table_reads_as_empty_and_a_write_is_refused(cassandra, servic
     assert cassandra.tables(table) == [table]
 
 
+@pytest.mark.slow
 def test_back_up_erase_and_restore(ask, service, file):
     saver, memory, _ = service
     assert len(ask("copy", "--to", file, "--json").json["copied"]) == 3

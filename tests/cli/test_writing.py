@@ -13,6 +13,8 @@ from langgraph.types import Command
 
 from langgraph_nappai import SqliteChatMemory, SqliteCheckpointer
 from tests.cli.support import REFUND, config, fill, fill_file, opened, say, support_graph
+from tests.support import graphs
+from tests.support.shapes import SHAPES
 
 ALL = {"done", "waits", "broke"}
 
@@ -114,6 +116,42 @@ def test_copy_from_langgraphs_sqlite_saver(nappai, file):
         assert history(saver, "waits") == expected
         state = support_graph(saver).invoke(Command(resume="Paid."), config("waits"))
     assert (state["messages"][-1].text, state["refund"]) == ("Paid.", REFUND)
+    said = nappai("--sqlite", file, "transcript", "waits", "--json").json
+    assert [message["content"] for message in said] == ["refund", "Paid."]
+
+
+@pytest.mark.parametrize("shape", ["send_the_state", "deep_agent"])
+def test_an_import_keeps_langgraphs_own_objects(nappai, file, shape):
+    def everything(saver):
+        found = saver.list(config("t"))
+        return {one.checkpoint["id"]: graphs.plain([one[1], one.pending_writes]) for one in found}
+
+    old = file.with_name("old.db")
+    with SqliteSaver.from_conn_string(str(old)) as saver:
+        graph, given = SHAPES[shape](saver)
+        graph.invoke(given(0), config("t"))
+        expected = everything(saver)
+    assert nappai("copy", "--from", old, "--to", file).status == 0
+    with opened(file) as (saver, _):
+        assert everything(saver) == expected != {}
+
+
+@pytest.mark.postgres
+def test_copy_from_postgres(nappai, file):
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    from benchmarks.postgres import postgres
+
+    with postgres() as address, PostgresSaver.from_conn_string(address) as saver:
+        assert "checkpoints" in nappai("copy", "--from", address, "--to", file).error
+        saver.setup()
+        say(support_graph(saver), "waits", "refund", user_id="ana")
+        expected = history(saver, "waits")
+        url = "postgresql+psycopg:///?" + address.replace(" ", "&")
+        assert nappai("copy", "--from", url, "--to", file, "--json").json["copied"] == ["waits"]
+    with opened(file) as (saver, _):
+        assert history(saver, "waits") == expected
+        assert saver.list_threads(filter={"user_id": "ana"})[0].interrupts[0].value == REFUND
 
 
 def test_copy_changes_the_key_and_reports_a_bad_thread(nappai, file, monkeypatch):
@@ -156,13 +194,14 @@ def test_no_error_shows_a_password(nappai, file, password):
     fill_file(file)
     with socket.socket() as refusing:  # it is bound but does not listen
         refusing.bind(("127.0.0.1", 0))
-        url = f"postgresql://app:{password}@127.0.0.1:{refusing.getsockname()[1]}/db"
+        port = refusing.getsockname()[1]
+        url = f"postgresql://app:{password}@127.0.0.1:{port}/db"
         for arguments in (
             ["copy", "--from", url],
             ["copy", "--to", url],
             ["threads", url],
             ["threads", "--sqlite", url],
-            ["copy", "--from", f"user=app password='{password}'"],
+            ["copy", "--from", f"host=127.0.0.1 port={port} password='{password}'"],
         ):
             assert "hunter2" not in nappai("--sqlite", file, *arguments).error
 
