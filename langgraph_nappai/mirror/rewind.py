@@ -24,7 +24,9 @@ from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.items import NO_ID, as_items
 
-REPLACES = "replaces_message"  # in a rewind's metadata, the id of the first message that it lacks
+# In a rewind's metadata, the id of the first message that it lacks. The underscores keep it out of
+# the thread's metadata.
+REPLACES = "__replaces_message"
 _PREFIX = "before:"
 
 

@@ -169,3 +169,9 @@ def test_what_is_not_there(saver):
     with pytest.raises(MissingCheckpointError, match="pruned"):
         send(graph, "x", config)
     assert said(graph) == turns("abc")
+
+
+def test_an_edit_adds_nothing_to_the_threads_metadata():
+    saver = InMemoryCheckpointer(history=InMemoryChatMemory())
+    send(chat(saver), "x", saver.config_before("t", "a"))
+    assert saver.get_thread("t").metadata == {}
