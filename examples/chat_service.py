@@ -270,10 +270,10 @@ async def decide(user: Name, chat: Name, decision: Decision):
 
 
 @app.post("/take-over", dependencies=STAFF)
-async def take_over(status: Literal["pending", "error"] = "pending", limit: Limit = 20):
+async def take_over(status: Literal["pending", "error"] = "pending"):
     """Finish the runs whose worker died, or retry those that failed."""
     report = {"resumed": [], "failed": []}
-    for seen in await checkpointer.alist_threads(status=status, locked=False, limit=limit):
+    for seen in await checkpointer.alist_threads(status=status, locked=False):
         try:
             async with checkpointer.alock(seen.thread_id) as now:
                 if now == seen:  # No other worker took it over meanwhile.

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
+from examples import chat_service
 from tests.support.chat_worker import Calls, serving, until
 from tests.support.tables import scratch_keyspace
 
@@ -278,3 +280,16 @@ def test_a_killed_workers_runs_are_finished(workers, ana, calls, pool):
     assert decide(two, item).status_code == 409
     first, again = calls.starting("pay 44 ")
     assert first == again  # The bank gets the same idempotency key.
+
+
+def test_an_outage_is_logged_and_not_described_to_clients(tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("CASSANDRA_CONTACT_POINTS", raising=False)
+    monkeypatch.delenv("NAPPAI_MODEL", raising=False)
+    monkeypatch.setenv("CHAT_DB", str(tmp_path / "unmounted" / "chat.db"))
+    with TestClient(chat_service.app) as client:
+        for response in (client.get("/health"), User().send(client, "Hi")):
+            assert response.status_code == 503
+            assert "unmounted" not in response.text
+        assert "unmounted" in caplog.text
+        (tmp_path / "unmounted").mkdir()
+        assert client.get("/health").status_code == 200
