@@ -1,5 +1,8 @@
 import pytest
 
+from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
+from langgraph_nappai.core.steps import ready
+
 from tests.support.tables import Tables
 
 
@@ -25,3 +28,9 @@ def worker(on_cassandra, prefix):
         return saver
 
     return connected
+
+
+@pytest.fixture
+def not_reindexed(monkeypatch):
+    """As in a database that had threads before it had this release's index."""
+    monkeypatch.setattr(CassandraBackend, "has_threads", lambda backend: ready(True))

@@ -72,7 +72,7 @@ def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
     for call, count in [
         (lambda: saver.get_tuple(thread()), 1),
         (lambda: saver.put_writes(at, [("x", 1)], "task"), 2),
-        (lambda: put(saver, at, {"items": ["x" * 999] * 3}), 2),
+        (lambda: put(saver, at, {"items": ["x" * 999] * 3, "branch:to:next": None}), 2),
     ]:
         sent_by_then.clear()
         saver._threads.cache.get("t").header.checked_at -= 40  # due for a check, but valid
@@ -257,6 +257,7 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
     assert max(costs) <= 7  # two directories, one or two buckets, and each thread
 
 
+@pytest.mark.usefixtures("not_reindexed")
 def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, cassandra, prefix):
     saver = worker()
     with clock_off_by(-7200):

@@ -12,6 +12,8 @@ from tests.support.tables import clock_off_by, watching
 
 TEN_DAYS = 1440  # buckets, which is for how long a server keeps tombstones
 
+pytestmark = pytest.mark.usefixtures("not_reindexed")
+
 
 @pytest.fixture
 def fill(cassandra, prefix):

@@ -294,7 +294,8 @@ def test_a_failed_put_that_lands_late_does_not_hide_a_slow_clocks_turn(worker, m
     with clock_off_by(-300):
         slow = worker()
         put(slow, slow.get_tuple(thread()).config, {"text": "acknowledged"})
-    run(one._database.write(*held))
+    for calls in held:
+        run(one._database.write(calls))
     assert worker().get(thread())["channel_values"] == {"text": "acknowledged"}
 
 
