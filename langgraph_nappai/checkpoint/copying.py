@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.checkpoint import catalog
 from langgraph_nappai.checkpoint.log import index
 from langgraph_nappai.checkpoint.log.backend import Change, Delete, Put
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.header import header_row
+from langgraph_nappai.checkpoint.log.listing import from_note
 from langgraph_nappai.checkpoint.log.reader import Survey
 from langgraph_nappai.checkpoint.log.writer import ThreadLog, writes_part
+from langgraph_nappai.checkpoint.status import guess_status
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import Steps, retrying
-from langgraph_nappai.format.chunks import Cipher
+from langgraph_nappai.format.codec import split_serde
 from langgraph_nappai.format.layout import (
     CHECKPOINTS,
     CHILD,
@@ -27,8 +32,11 @@ from langgraph_nappai.format.records import ROOT, tips_of
 from langgraph_nappai.format.values import Value
 
 
-def copy_thread(threads: Threads, source_id: str, target_id: str, cipher: Cipher) -> Steps[bool]:
+def copy_thread(
+    threads: Threads, source_id: str, target_id: str, serde: SerializerProtocol
+) -> Steps[bool]:
     """Say whether there was anything to copy."""
+    _, cipher = split_serde(serde)
 
     def load() -> Steps[tuple[ThreadLog, Survey]]:
         source, _ = yield from threads.read(source_id)
@@ -43,7 +51,15 @@ def copy_thread(threads: Threads, source_id: str, target_id: str, cipher: Cipher
         _restamp(thread, max(now() - last_stamp(thread), 0))
         with source.guard:
             chunks = source.chunks.unsent(tips_of(values_of(thread)), {}, cipher, 0, 0)
-        yield from replace(threads, target, thread, chunks, source.header.namespaces)
+        yield from replace(threads, target, thread, chunks, source.header.namespaces, listed=listed)
+
+    def listed(target: ThreadLog) -> Steps[list[Change]]:
+        codec, latest = source.codec(serde), next((e for e in thread[ROOT] if e.visible), None)
+        passed = yield from catalog.gathered(codec, source)
+        updates = dict(from_note(serde, note) for _, note in source.header.updates.values())
+        yield from target.write_header(threads.catalog.updates(codec, target, updates))
+        status = guess_status(latest) if latest else None
+        return threads.catalog.move(codec, target, last_stamp(thread), status, passed)
 
     source, thread = yield from retrying(load)
     if source_id == target_id or not any(thread.values()):
@@ -59,11 +75,13 @@ def replace(
     chunks: Iterable[Change],
     namespaces: Iterable[str],
     complete: Callable[[ThreadLog], Steps[None]] | None = None,
+    listed: Callable[[ThreadLog], Steps[list[Change]]] | None = None,
 ) -> Steps[ThreadLog]:
     """Put these checkpoints in the place of a thread's own. Readers see all of them or none.
 
     `complete` adds what else belongs to the thread, while it is still hidden. As that may lie
-    outside the thread's rows, such a copy also refuses runs until it is whole.
+    outside the thread's rows, such a copy also refuses runs until it is whole. `listed` gives the
+    changes that enter it in the index.
     """
     if old.header.format or old.expired:
         yield from threads.erase(old, with_states=False)
@@ -81,8 +99,9 @@ def replace(
             yield from complete(log)
         at = log.header.tick()
         latest = next((entry for entry in thread[ROOT] if entry.visible), None)
-        summary = [latest.summary(at, life)] if latest else []
-        yield from backend.write(log.owner, [*summary, Delete(at, CHECKPOINTS, HEADER, COPYING)])
+        last: list[Change] = (yield from listed(log)) if listed else []
+        last += [latest.summary(at, life)] if latest else []
+        yield from backend.write(log.owner, [*last, Delete(at, CHECKPOINTS, HEADER, COPYING)])
     finally:
         log.gone = True  # it has not seen what it wrote
     log, _ = yield from threads.read(log.thread_id)

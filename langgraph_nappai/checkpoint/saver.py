@@ -39,7 +39,7 @@ from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import OutdatedError
 from langgraph_nappai.core.steps import Steps, paged_twins, retrying, together, twins
-from langgraph_nappai.format.codec import refusal, split_serde
+from langgraph_nappai.format.codec import refusal
 from langgraph_nappai.format.records import ROOT, Record
 
 _STRATEGIES = ("keep_latest", "delete", "delete_all")  # LangGraph's server passes the last
@@ -298,10 +298,8 @@ class Saver(BaseCheckpointSaver[Any]):
         """Copy a thread's checkpoints and writes to a thread that has none."""
         source = inputs.identifier(source_thread_id, "source_thread_id")
         target = inputs.identifier(target_thread_id, "target_thread_id")
-        _, cipher = split_serde(self.serde)
-        copied = yield from copying.copy_thread(self._threads, source, target, cipher)
+        copied = yield from copying.copy_thread(self._threads, source, target, self.serde)
         if copied:
-            yield from updating.relist(self.serde, self._threads, target)
             yield from self._in_step(target)
 
     def _in_step(self, thread_id: str) -> Steps[ThreadLog]:

@@ -2,7 +2,6 @@ import pytest
 
 from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
 from langgraph_nappai.core.steps import ready
-
 from tests.support.tables import Tables
 
 

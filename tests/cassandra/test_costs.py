@@ -28,6 +28,7 @@ TABLES = checkpoints.tables("")
 
 def stored(cassandra, prefix):
     found = {name: cassandra.rows(prefix + table.name) for name, table in TABLES.items()}
+    found["index"] = [row for row in found["index"] if row.name != "complete:keys"]
     return {name: rows for name, rows in found.items() if rows}
 
 
@@ -206,7 +207,7 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
     saver.delete_thread("t")
     left = stored(cassandra, prefix)
     assert [(row.part, row.body) for row in left.pop("rows")] == [("epoch", None)]
-    assert [row.name for row in left.pop("index")] == ["interrupted"]
+    assert {row.detail for row in left.pop("index")} == {""}  # only directories, naming no thread
     assert left == {}
 
 
@@ -254,7 +255,7 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
             assert len(cold.list_threads(status="interrupted")) == 3
         costs.append(len(requests))
         assert sum(request.received for request in requests) < 15_000
-    assert max(costs) <= 7  # two directories, one or two buckets, and each thread
+    assert max(costs) <= 8  # the keys, the directory, its buckets, the locks, and each thread
 
 
 @pytest.mark.usefixtures("not_reindexed")
@@ -274,8 +275,8 @@ def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkey
     with watching() as requests:
         say(graph, "one")
         say(graph, "ask")
-    # Five puts and the interrupt, for which no put comes; apart, it would be three more.
-    assert sum(request.cql == "BATCH" for request in requests) <= 7
+    # Five puts, the interrupt, for which no put comes, and the index twice. Apart, three more.
+    assert sum(not request.is_read for request in requests) <= 9
     assert worker().get_thread("t").status == "interrupted"
     assert [len(one.pending_writes) > 0 for one in worker().list(thread())] == [
         *(True, True),
