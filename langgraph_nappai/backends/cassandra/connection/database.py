@@ -172,6 +172,7 @@ class Database:
 
         def release(opening: Future[_Connected]) -> None:
             connected = None if opening.exception() else opening.result()
+            self._connected = None  # so that our listener leaves a session that is the caller's
             if connected and connected.shared.session is not self._source:
                 # The driver never completes the requests of a session that was shut down.
                 for reply in connected.in_flight.copy():
