@@ -58,7 +58,7 @@ def is_summary(message: Any) -> bool:
 
 
 def postgres_cursor(saver: Any) -> Any:
-    """A context manager for a cursor of LangGraph's Postgres saver, whatever it connects with."""
+    """A context manager for a cursor of LangGraph's Postgres saver, pinned by `nox -s postgres`."""
     return saver._cursor()
 
 

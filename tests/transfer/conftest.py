@@ -1,6 +1,7 @@
 """The savers that threads are copied from."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -10,6 +11,7 @@ from langgraph_nappai import InMemoryCheckpointer
 
 _numbers = itertools.count()
 POSTGRES = pytest.param("PostgresSaver", marks=pytest.mark.postgres)
+ON_CASSANDRA = "test_a_backup_restores_all_of_a_deleted_thread[cassandra-cassandra_chat]"
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +56,12 @@ def theirs(request, tmp_path):
 def source(request, tmp_path):
     """LangGraph's savers, and one of ours."""
     yield from open_saver(request.param, request, tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each case on Cassandra makes two sets of tables, so only one runs by default."""
+    for item in items:
+        is_here = item.path.parent == Path(__file__).parent
+        if is_here and "cassandra" in item.name and item.name != ON_CASSANDRA:
+            item.add_marker(pytest.mark.slow)

@@ -4,6 +4,7 @@ import gc
 import sqlite3
 import tracemalloc
 import uuid
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -13,6 +14,7 @@ from langgraph.types import Command, interrupt
 from langgraph_nappai import InMemoryCheckpointer, StorageError, copy_threads
 from tests.support.graphs import echo_graph, put, said, say, texts, thread
 from tests.support.shapes import text
+from tests.support.tables import clock_off_by
 
 
 def test_progress_and_the_report(source, saver):
@@ -203,3 +205,15 @@ def test_memory_does_not_grow_with_the_number_of_threads(on_sqlite, tmp_path, ki
         source = on_sqlite.saver() if kind == "ours" else theirs
         few, many = peak(source, range(5)), peak(source, range(5, 45))
     assert many - few < 500_000  # the further threads hold 4 MB
+
+
+def test_a_thread_from_long_ago_is_listed_and_gets_a_whole_ttl(make_saver):
+    source, target = InMemorySaver(), make_saver(ttl=3600)
+    with clock_off_by(-400 * 86400):
+        say(echo_graph(source), "ask", thread(user_id="u1"))
+    copy_threads(source, target)
+    for query in ({}, {"status": "interrupted"}, {"filter": {"user_id": "u1"}}):
+        (found,) = target.list_threads(limit=20, **query)
+        assert datetime.now(UTC) - found.updated_at > timedelta(days=399)
+    echo_graph(target).invoke(Command(resume="yes"), thread())
+    assert [one.status for one in target.list_threads(filter={"user_id": "u1"})] == ["finished"]
