@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.messages import HumanMessage
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint import base
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -14,8 +16,15 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryCheckpointer, acopy_threads, copy_threads
-from tests.support.graphs import CHANNELS, echo_graph, needs_transcripts, plain, said, say, thread
+from tests.support.graphs import CHANNELS, echo_graph, needs_transcripts, plain, said, thread
 from tests.support.shapes import SHAPES
+
+SORTS_WRITES = hasattr(base, "writes_sort_key")
+
+
+def say(graph, text, config=None):
+    """On LangGraph 1.2.0, a delta channel gives a message without an id a new one at each read."""
+    graph.invoke({"messages": [HumanMessage(text, id=text[:8])]}, config or thread())
 
 
 def extend(state, batches):
@@ -58,11 +67,22 @@ def writes(text):
     return lambda _: {"log": [text]}
 
 
+def in_order(writes):
+    """Before 4.3, LangGraph's savers give writes in an order of their own."""
+    return writes if SORTS_WRITES else sorted(writes, key=lambda write: write[:2])
+
+
 def everything(saver, name="t"):
     """Every checkpoint of every namespace, with its writes."""
     return {
         one.checkpoint["id"]: plain(
-            [one.config, one.checkpoint, one.metadata, one.parent_config, one.pending_writes]
+            [
+                one.config,
+                one.checkpoint,
+                one.metadata,
+                one.parent_config,
+                in_order(one.pending_writes),
+            ]
         )
         for one in saver.list(thread(name))
     }
@@ -179,6 +199,7 @@ def test_an_answered_task_of_the_functional_api_is_not_asked_again(source):
     assert done == [{"log": ["a=yes"]}, {"log": ["b=yes"]}]
 
 
+@pytest.mark.skipif(not SORTS_WRITES, reason="an older SqliteSaver stores no task paths")
 def test_a_step_that_ends_after_the_copy_replays_in_order(source):
     builder = parallel(*map(writes, "abc"), asks("d"), *map(writes, "efg"), schema=DeltaLog)
     builder.compile(source).invoke({"log": []}, thread())

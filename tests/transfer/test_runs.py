@@ -71,7 +71,8 @@ def test_a_file_of_an_older_sqlite_saver_is_read_without_being_written(tmp_path)
     path, target = tmp_path / "old.db", InMemoryCheckpointer()
     with SqliteSaver.from_conn_string(str(path)) as old:
         say(echo_graph(old), "hi")
-        old.conn.execute("ALTER TABLE writes DROP COLUMN task_path")
+        if "task_path" in repr(old.conn.execute("PRAGMA table_info(writes)").fetchall()):
+            old.conn.execute("ALTER TABLE writes DROP COLUMN task_path")
     connection = sqlite3.connect(f"file:{path}?mode=ro", uri=True)
     assert copy_threads(SqliteSaver(connection), target).copied == ["t"]
     connection.close()
