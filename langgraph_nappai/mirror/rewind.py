@@ -7,15 +7,16 @@ worked out when it is read, and stored only when something is written on top of 
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory
 
 from langgraph_nappai.checkpoint import ids
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
-from langgraph_nappai.checkpoint.reading import as_tuple, config_of
+from langgraph_nappai.checkpoint.reading import as_tuple, config_of, delta_history
 from langgraph_nappai.checkpoint.writing import PutRequest, missing
 from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
@@ -76,25 +77,40 @@ class Rewinder(NamedTuple):
                 id = start.id
         return config_of(self.log.thread_id, ROOT, id)
 
+    def base_of(self, rewind: Rewind) -> Steps[tuple[Entry, Entry | None]]:
+        """A rewind's source, and the checkpoint that gives it all but its messages."""
+        source = yield from self.log.recall(ROOT, rewind.source_id)
+        if not (source and source.record):
+            raise missing(self.log.thread_id, rewind.source_id)
+        if not source.record.parent_id:
+            return source, None
+        parent = yield from self.log.recall(ROOT, source.record.parent_id)
+        if not (parent and parent.visible):  # so the other keys keep their later values
+            return source, source
+        is_empty = not parent.visible.parent_id and parent.visible.value(private.INPUT_CHANNEL)
+        return source, None if is_empty else parent
+
+    def delta_history(
+        self, rewind: Rewind, channels: Sequence[str]
+    ) -> Steps[Mapping[str, DeltaChannelHistory]]:
+        """What the other delta channels will replay once the rewind is stored."""
+        _, base = yield from self.base_of(rewind)
+        parent_id = yield from self._parent_id(base)
+        child = base.record._replace(parent_id=parent_id) if base and base.record else None
+        return (yield from delta_history(self.codec, self.log, ROOT, child, channels))
+
     def request(self, rewind: Rewind) -> Steps[PutRequest]:
         """The put that stores a rewind."""
         codec, log, key = self
-        source = yield from log.recall(ROOT, rewind.source_id)
-        if not (source and source.record):
-            raise missing(log.thread_id, rewind.source_id)
-        parent_id = source.record.parent_id
-        parent = (yield from log.recall(ROOT, parent_id)) if parent_id else None
-        old, added = yield from self._split(
-            source.record, parent and parent.visible, rewind.message_id
-        )
-        # If the checkpoints before the message are gone, the other keys keep their later values.
-        base = parent if parent and parent.visible else source if parent_id else None
+        source, base = yield from self.base_of(rewind)
+        parent = base.record if base and base is not source else None
+        old, added = yield from self._split(source.record, parent, rewind.message_id)
         head = (yield from as_tuple(codec, log, ROOT, base)) if base else None
         before = yield from channel.stored(codec, log, base and base.record, key)
         put = channel.with_messages(key, before, old + added, head, bool(added) or base is source)
         put.checkpoint["id"] = rewind.own_id
         put.metadata[REPLACES] = rewind.message_id
-        return put
+        return put._replace(parent_id=(yield from self._parent_id(base)))
 
     def read(self, rewind: Rewind) -> Steps[CheckpointTuple]:
         rewind, thread_id = rewind._replace(own_id=ids.new_id()), self.log.thread_id
@@ -102,6 +118,12 @@ class Rewinder(NamedTuple):
         parent = config_of(thread_id, ROOT, put.parent_id) if put.parent_id else None
         config = config_of(thread_id, ROOT, str(rewind))
         return CheckpointTuple(config, put.checkpoint, cast(Any, put.metadata), parent, [])
+
+    def _parent_id(self, base: Entry | None) -> Steps[str | None]:
+        """A child of `base` would replay its writes, so a rewind is its sibling where it can be."""
+        id = base.record.parent_id if base and base.record else None
+        parent = (yield from self.log.recall(ROOT, id)) if id else None
+        return base.id if base and id and not (parent and parent.visible) else id
 
     def _split(
         self, source: Record | None, parent: Record | None, message_id: str

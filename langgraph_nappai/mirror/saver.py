@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -11,6 +11,7 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
+    DeltaChannelHistory,
 )
 
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
@@ -20,6 +21,8 @@ from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps, retrying, twins
 from langgraph_nappai.format.records import ROOT
 from langgraph_nappai.mirror.rewind import Rewind, Rewinder, at
+
+T = TypeVar("T")
 
 
 class RewindingSaver(Saver):
@@ -72,27 +75,46 @@ class RewindingSaver(Saver):
             config = yield from self._store_rewind(config, rewind)
         yield from super()._put_writes(config, writes, task_id, task_path)
 
-    def _read_rewind(self, config: RunnableConfig, rewind: Rewind) -> Steps[CheckpointTuple | None]:
-        def attempt() -> Steps[CheckpointTuple]:
-            log = yield from self._threads.open(_thread_of(config))
-            return (yield from self._rewinder(log).read(rewind))
+    def _get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Steps[Mapping[str, DeltaChannelHistory]]:
+        """For each channel, the seed and the writes from which LangGraph rebuilds its value."""
+        if rewind := Rewind.named_by(config):
+            return self._on_thread(config, lambda thread: thread.delta_history(rewind, channels))
+        return super()._get_delta_channel_history(config=config, channels=channels)
 
+    def _get_transcript(self, *, config: RunnableConfig, ref: Any) -> Steps[Any]:
+        """The entries of a `TranscriptChannel`, as far as `ref` points."""
+        if rewind := Rewind.named_by(config):
+            source, base = yield from self._on_thread(config, lambda thread: thread.base_of(rewind))
+            config = at(config, (base or source).id)
+        return (yield from super()._get_transcript(config=config, ref=ref))
+
+    def _read_rewind(self, config: RunnableConfig, rewind: Rewind) -> Steps[CheckpointTuple | None]:
         source = yield from super()._get_tuple(at(config, rewind.source_id))
-        return (yield from retrying(attempt)) if source else None
+        if source is None:
+            return None
+        return (yield from self._on_thread(config, lambda thread: thread.read(rewind)))
 
     def _store_rewind(self, config: RunnableConfig, rewind: Rewind) -> Steps[RunnableConfig]:
-        def attempt() -> Steps[None]:
-            log = yield from self._threads.open(_thread_of(config))
-            stored = yield from log.recall(ROOT, rewind.own_id)
+        def store(thread: Rewinder) -> Steps[None]:
+            stored = yield from thread.log.recall(ROOT, rewind.own_id)
             if not (stored and stored.record):
-                put = yield from self._rewinder(log).request(rewind)
+                put = yield from thread.request(rewind)
                 parts = put.checkpoint, cast(CheckpointMetadata, put.metadata), put.new_versions
                 yield from self._put(at(config, put.parent_id), *parts)
 
         if not rewind.own_id:  # it has not been read, so the write cannot be based on it
             raise missing(_thread_of(config), str(rewind))
-        yield from retrying(attempt)
+        yield from self._on_thread(config, store)
         return at(config, rewind.own_id)
+
+    def _on_thread(self, config: RunnableConfig, act: Callable[[Rewinder], Steps[T]]) -> Steps[T]:
+        def attempt() -> Steps[T]:
+            log = yield from self._threads.open(_thread_of(config))
+            return (yield from act(self._rewinder(log)))
+
+        return retrying(attempt)
 
     def _rewinder(self, log: ThreadLog) -> Rewinder:
         return Rewinder(log.codec(self.serde), log, self._messages_key)
@@ -101,6 +123,8 @@ class RewindingSaver(Saver):
     get_tuple, aget_tuple = twins(_get_tuple)
     put, aput = twins(_put)
     put_writes, aput_writes = twins(_put_writes)
+    get_delta_channel_history, aget_delta_channel_history = twins(_get_delta_channel_history)
+    get_transcript, aget_transcript = twins(_get_transcript)
 
 
 def _thread_of(config: RunnableConfig) -> str:

@@ -133,7 +133,7 @@ def test_a_table_with_the_longest_name_gets_its_companion(on_cassandra):
     assert memory("s").messages == TURN
 
 
-@pytest.mark.parametrize("writer", ["graph", "add_messages"])
+@pytest.mark.parametrize("writer", [pytest.param("graph", marks=pytest.mark.slow), "add_messages"])
 def test_a_page_costs_the_same_in_a_long_session(on_cassandra, writer):
     memory, costs = on_cassandra.memory(), []
     graph = echo_graph(InMemoryCheckpointer(history=memory))
@@ -152,11 +152,11 @@ def test_a_page_costs_the_same_in_a_long_session(on_cassandra, writer):
 
 def test_the_index_adds_no_request_to_a_large_write(on_cassandra):
     history = on_cassandra.memory()("s")
-    history.add_messages([HumanMessage("first", id="first")])
-    assert history.messages
+    assert history.messages == []
     with watching() as requests:
         history.add_messages([HumanMessage("hi", id=str(number)) for number in range(800)])
-    assert len(requests) == 1
+    assert [request.cql for request in requests if not request.is_read] == ["BATCH"]
+    assert len(requests) == 2  # the other asks when the empty session was cleared
 
 
 def test_the_rows_of_the_incumbent_are_paged_and_it_reads_a_forked_session(on_cassandra, cassandra):

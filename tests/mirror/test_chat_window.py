@@ -1,14 +1,16 @@
 """Edit and regenerate: `config_before`, and what `page` and `recent` show afterwards."""
 
 import random
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langgraph.graph import START, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, MissingCheckpointError
-from tests.support.graphs import CHANNELS, echo_graph, said, texts, thread
+from tests.support.graphs import CHANNELS, echo_graph, message_channel, said, texts, thread
 from tests.support.model import Shop
 
 
@@ -100,6 +102,27 @@ def test_other_keys_go_back_too_and_a_paused_turn_can_be_edited():
     assert (state.get("note"), shown(memory)) == (None, ["ask", "re: yes"])
 
 
+@pytest.mark.parametrize("kind", CHANNELS)
+@pytest.mark.parametrize(("edited", "notes"), [("a", "x"), ("re-b", "aabx"), ("pruned", "aabbx")])
+def test_other_channels_go_back_as_far_as_they_can(saver, kind, edited, notes):
+    def answer(state):
+        last = state["messages"][-1].id
+        return {"messages": [AIMessage("", id=f"re-{last}")], "notes": [AIMessage(last)]}
+
+    keys = {name: Annotated[list, message_channel(kind)] for name in ("messages", "notes")}
+    builder = StateGraph(TypedDict("State", keys)).add_node(answer).add_edge(START, "answer")
+    graph = builder.compile(saver)
+    for text in "ab":
+        graph.invoke(
+            {"messages": [HumanMessage(text, id=text)], "notes": [AIMessage(text)]}, thread()
+        )
+    if edited == "pruned":
+        saver.prune(["t"])
+    config = saver.config_before("t", "b" if edited == "pruned" else edited)
+    state = graph.invoke({"messages": [HumanMessage("x", id="x")]}, config)
+    assert texts(state["notes"]) == said(graph, key="notes") == list(notes)
+
+
 def test_an_edit_may_keep_the_id(memory):
     graph = chat(saver := InMemoryCheckpointer(history=memory))
     graph.invoke({"messages": [HumanMessage("x", id="b")]}, saver.config_before("t", "b"))
@@ -124,7 +147,7 @@ def test_recent_takes_the_system_message_of_the_current_branch(memory):
         config = saver.config_before("t", rules)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_the_page_follows_any_series_of_trims_and_forks(make_worker, make_worker_memory, seed):
     dice, memory = random.Random(seed), make_worker_memory()
     savers = [make_worker(history=make_worker_memory()) for _ in range(2)]

@@ -68,9 +68,11 @@ class CassandraChatBackend(ChatBackend):
         return self._database.role, f"{self._database.keyspace}.{self.name}"
 
     def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
-        return self._read(ROWS, session, before or _END, min(limit or db.ALL, db.ALL))
+        yield from self._learn_ttl()
+        return (yield from self._read(ROWS, session, before or _END, min(limit or db.ALL, db.ALL)))
 
     def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
+        yield from self._learn_ttl()
         found = yield from self._database.query(
             STAMPS, session, since or _BEGINNING, limit or db.ALL
         )
@@ -91,8 +93,7 @@ class CassandraChatBackend(ChatBackend):
         return mark.written if mark else 0
 
     def write(self, session: str, change: Change) -> Steps[None]:
-        if (change.marks or change.by_id) and not self._own_ttl:
-            yield from self.identity()  # marks follow the default ttl of the rows' table
+        yield from self._learn_ttl()
         marks_ttl = self.ttl + MARKS_OUTLIVE if self.ttl else UNSET_VALUE
         # In series, so a reader of a large change sees a beginning of it, and no holes.
         calls = [(PUT_MARK, (session, *mark, marks_ttl)) for mark in change.marks]
@@ -116,6 +117,11 @@ class CassandraChatBackend(ChatBackend):
 
     def close(self) -> Steps[None]:
         return self._database.close()
+
+    def _learn_ttl(self) -> Steps[None]:
+        """Marks follow the default ttl of the rows' table, which is read once, on first use."""
+        if not self._own_ttl:
+            yield from self.identity()
 
     def _read(self, template: str, *values: Any) -> Steps[list[Row]]:
         found = yield from self._database.query(template, *values, page_size=1000)
