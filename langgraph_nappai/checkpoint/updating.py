@@ -11,10 +11,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_nappai.checkpoint import catalog, inbox
 from langgraph_nappai.checkpoint.log.backend import ALL_THREADS
 from langgraph_nappai.checkpoint.log.listing import KEPT, index_name
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core.steps import Steps, retrying, sleep, together
-from langgraph_nappai.format.codec import Codec
 
 
 def update(
@@ -33,36 +31,23 @@ def update(
         yield from relist(serde, threads, thread_id)
 
 
-def relist(
-    serde: SerializerProtocol, threads: Threads, thread_id: str, stamp: int = 0
-) -> Steps[bool]:
+def relist(serde: SerializerProtocol, threads: Threads, thread_id: str) -> Steps[bool]:
     """Enter a thread in the index as it is now, and say whether there is such a thread."""
     yield from threads.catalog.prepare_to_write()
     log, entry = yield from threads.read(thread_id, use=False)
     while True:
         codec, listing, seen = log.codec(serde), log.header.listing, log.stamp
         info = yield from inbox.describe(codec, log, entry)
-        if info is None and not stamp:
+        if info is None:
             return False
         passed = yield from catalog.gathered(codec, log)
-        is_moved = entry and (listing is None or info is None or info.status != "pending")
-        when = stamp or (entry.last_stamp if entry and is_moved else 0)
-        status = info.status if entry and info else None
+        is_moved = entry and (listing is None or info.status != "pending")
+        when = entry.last_stamp if entry and is_moved else 0
+        status = info.status if entry else None
         yield from log.write_header(threads.catalog.move(codec, log, when, status, passed))
         log, entry = yield from threads.read(thread_id, use=False)
-        if stamp or log.stamp <= seen:  # or else a run has listed it too, perhaps as it was before
+        if log.stamp <= seen:  # or else a run has listed it too, perhaps as it was before
             return True
-
-
-def restore(
-    codec: Codec, threads: Threads, log: ThreadLog, metadata: dict[str, Any], stamp: int
-) -> Steps[None]:
-    """Give a copied thread its metadata, and list it at the time of its original."""
-    passed = yield from catalog.gathered(codec, log)
-    keys = [key for key in passed | metadata if passed.get(key) != metadata.get(key)]
-    values = {key: metadata.get(key) for key in keys}
-    yield from log.write_header(threads.catalog.updates(codec, log, values))
-    yield from relist(codec.serde, threads, log.thread_id, stamp)
 
 
 def reindex(serde: SerializerProtocol, threads: Threads) -> Steps[int]:

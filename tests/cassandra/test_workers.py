@@ -257,7 +257,7 @@ def test_a_slow_first_connection_does_not_use_up_the_lease(on_cassandra, monkeyp
 
     def slowly(*arguments):
         time.sleep(lease.LEASE)
-        ensure(*arguments)
+        return ensure(*arguments)
 
     monkeypatch.setattr(lease, "LEASE", 5)
     monkeypatch.setattr(schema, "ensure", slowly)
