@@ -81,10 +81,13 @@ class Checkpointer(RewindingSaver, Closing):
         super().__init__(threads, hooks, serde, secret_names)
         self._messages_key = str(messages_key).strip()
 
-    def _get_thread(self, thread_id: inputs.Id) -> Steps[ThreadInfo | None]:
+    def _get_thread(
+        self, thread_id: inputs.Id, *, include_expired: bool = False
+    ) -> Steps[ThreadInfo | None]:
         """A thread's status, interrupts, errors and metadata, or None if it is unknown."""
         name = inputs.identifier(thread_id, "thread_id")
-        return inbox.get_thread(self.serde, self._threads, name)
+        expired_too = inputs.flag(include_expired, "include_expired")
+        return inbox.get_thread(self.serde, self._threads, name, include_expired=expired_too)
 
     def _list_threads(
         self,

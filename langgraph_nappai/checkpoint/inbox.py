@@ -82,13 +82,21 @@ def describe(codec: Codec, log: ThreadLog, entry: Entry | None) -> Steps[ThreadI
 
 
 def get_thread(
-    serde: SerializerProtocol, threads: Threads, name: str, hold: Hold | None = None
+    serde: SerializerProtocol,
+    threads: Threads,
+    name: str,
+    hold: Hold | None = None,
+    include_expired: bool = False,
 ) -> Steps[ThreadInfo | None]:
     def attempt() -> Steps[ThreadInfo | None]:
         log, entry = yield from threads.read(name, use=False)
         if hold:
             hold.just_read = log
-        return (yield from describe(log.codec(serde), log, entry)) if entry else None
+        return (
+            (yield from describe(log.codec(serde), log, entry))
+            if entry or include_expired
+            else None
+        )
 
     held = ready({name}) if hold else threads.locks.held([name])
     reads: list[Steps[Any]] = [retrying(attempt), held]

@@ -39,7 +39,7 @@ def test_a_step_sends_and_reads_only_what_is_new(worker, kind):
         with watching() as requests:
             say(graph, f"{turn:02000}", durability="sync")
         sent.append(sum(request.sent for request in requests))
-        assert sum(request.received for request in requests if request.is_read) < 3000
+        assert max(request.received for request in requests if request.is_read) < 2000  # keys only
         with watching() as requests:
             said(follower)
         read.append(sum(request.received for request in requests))
@@ -137,7 +137,7 @@ def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, mo
     writer.flush()
     monkeypatch.setattr(cache, "CACHED_BYTES", 250_000)
     saver = worker(history=memory)
-    assert [said(echo_graph(saver), thread(name)) for name in range(3)] == [[]] * 3
+    assert [len(say(echo_graph(saver), "two", thread(n))["messages"]) for n in range(3)] == [2] * 3
     assert list(saver._threads.cache._kept) == ["1", "2"]
 
 

@@ -55,7 +55,7 @@ def test_buckets_that_have_emptied_cause_no_warning(worker, fill):
     assert [listed(saver, "interrupted") for _ in range(2)] == [(["new", "old"], [])] * 2
     with watching() as requests:
         saver.list_threads(status="interrupted")
-    assert len(requests) <= 7  # the directory, two buckets and two threads
+    assert len(requests) <= 7  # the keys, two directories, two buckets and two threads
 
 
 def test_buckets_that_have_expired_cause_no_warning(worker, fill):

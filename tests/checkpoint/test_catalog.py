@@ -143,6 +143,8 @@ def test_metadata_lasts_as_long_as_the_transcript(make_saver, how):
         ("back", True),
     ]
     assert pages(saver, 1, include_expired=True) == ["other", "old", "back"]
+    assert saver.get_thread("old") is None
+    assert saver.get_thread("old", include_expired=True).metadata == ana
     say(graph, "again", thread("back"))
     [back] = saver.list_threads(filter=ana)
     assert (back.metadata, back.expired) == ({"user_id": "ana", "title": "Hello"}, False)
