@@ -41,7 +41,8 @@ def erase(log: ThreadLog, *, with_states: bool, deleted_up_to: str | None = None
     with log.guard:
         erasing, log.gone = log.write(changes), True
     yield from erasing
-    unlisting = backend.write_index(at, 0, [], entries)
+    # An index may rank writes by the second, and the next life may bring the same entries back.
+    unlisting = backend.write_index(at - 10**6, 0, [], entries)
     # Once every worker's copy of the header has lapsed, no put can pass for stored.
     yield from together([unlisting, sleep(backend.header_validity)])
 

@@ -114,7 +114,7 @@ class Search:
         self._query = query
         self._names: list[str] = []  # of the index, or none if it cannot answer
         self._queue: dict[IndexEntry, int] = {}
-        self._stale: list[IndexEntry] = []
+        self._stale: dict[IndexEntry, int] = {}  # each with a timestamp that removes it
 
     def run(self) -> Steps[list[ThreadInfo]]:
         query, found, seen = self._query, list[ThreadInfo](), set[str]()
@@ -190,13 +190,16 @@ class Search:
         def attempt() -> Steps[ThreadInfo | None]:
             log, entry = yield from self._threads.read(name, use=False)
             listing = log.header.listing
-            if candidate.name in self._names and listing and listing.stamp > candidate.stamp:
-                self._stale.append(candidate)
+            # Within a second, a backend may give the old entry and the new one the same row.
+            has_moved = listing and listing.stamp // 10**6 > candidate.stamp // 10**6
+            if has_moved and candidate.name in self._names:
+                self._stale[candidate] = log.header.clock
                 return None
             info = yield from describe(log.codec(self._serde), log, entry)
             is_over = info is None or (candidate in self._queue and info.status == "finished")
             if is_over and candidate.name and candidate.stamp < now() - _SETTLED:
-                self._stale.append(candidate)  # its worker died between two writes
+                # Its worker died between two writes.
+                self._stale[candidate] = self._queue.get(candidate, log.header.clock)
             return info
 
         try:
@@ -225,12 +228,9 @@ class Search:
         return [info for info in infos if self._query.locked in (None, info.locked)]
 
     def _remove_stale(self) -> Steps[None]:
-        if self._stale:
-            at = max(self._queue.get(entry, now()) for entry in self._stale)
-            with suppress(
-                StorageError
-            ):  # the listing is right without it, and a role may only read
-                yield from self._threads.backend.write_index(at, 0, [], self._stale)
+        write = self._threads.backend.write_index
+        with suppress(StorageError):  # the listing is right without it, and a role may only read
+            yield from together(write(at, 0, [], [entry]) for entry, at in self._stale.items())
 
 
 def _position(entry: IndexEntry) -> Position:

@@ -7,7 +7,12 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Command, Interrupt
 
-from langgraph_nappai import InMemoryChatMemory
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, copy_threads
+from langgraph_nappai.backends.cassandra.ordered_index import DROP_GAP, LAST, SETTLED
+from langgraph_nappai.checkpoint.catalog import scope_of
+from langgraph_nappai.checkpoint.log.listing import index_name
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.steps import run
 from tests.support.graphs import echo_graph, put, say, thread
 from tests.support.tables import clock_off_by, watching
 
@@ -83,3 +88,22 @@ def test_erasing_a_user_leaves_nothing_and_the_index_never_shows_who(worker, cas
     assert len(saver.delete_threads(filter={"user_id": "ana@example.org"})) == 2
     assert "thread-" not in repr(cassandra.rows(f"{prefix}_index"))
     assert {row.part for row in cassandra.rows(f"{prefix}_rows")} == {"epoch"}
+
+
+def test_a_thread_that_was_erased_and_restored_is_listed_again(worker):
+    saver, backup, ana = worker(), InMemoryCheckpointer(), {"user_id": "ana"}
+    say(echo_graph(saver), "hi", thread(**ana))
+    before = saver.list_threads(filter=ana)
+    copy_threads(saver, backup)
+    assert saver.delete_threads(filter=ana) == ["t"]
+    copy_threads(backup, saver)
+    assert saver.list_threads(filter=ana) == saver.list_threads() == before
+
+
+def test_an_old_thread_can_be_entered_where_tombstones_were_tidied(worker):
+    with clock_off_by(-7200):
+        put(worker(), thread(user_id="ana"))
+    saver, name = worker(), index_name(scope_of("user_id", "bo"), "finished")
+    run(saver._database.write([(DROP_GAP, (now() - SETTLED, name, "", LAST))]))
+    saver.update_thread("t", {"user_id": "bo"})
+    assert [found.thread_id for found in saver.list_threads(filter={"user_id": "bo"})] == ["t"]

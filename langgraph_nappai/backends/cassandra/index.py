@@ -55,7 +55,7 @@ def _calls(change: Indexed) -> list[Call]:
     calls += [(PUT, (at, life, *_key(entry))) for entry in add]
     calls += [(DROP, (at, *_key(entry))) for entry in remove]
     add, remove = ([e for e in some if e.name[0] == ORDERED] for some in change[2:])
-    return [*calls, *ordered_index.calls(life, add, remove)]
+    return [*calls, *ordered_index.calls(at, life, add, remove)]
 
 
 def _unless_tombstones(reading: Steps[T]) -> Steps[T]:

@@ -1,9 +1,10 @@
 """The part of the index that is read newest first, a page at a time.
 
 A thread moves to the top at every turn, which would leave a tombstone each time. So an entry's key
-has only the second of its stamp, and the exact stamp is its write time: moves within a second
-overwrite one row. A reader who meets many tombstones deletes the gaps between the live rows, as
-one range tombstone hides all the older ones in it. The list of all threads is split by the hour.
+has only the second of its stamp, and the microseconds are those of its write time: moves within a
+second overwrite one row. A reader who meets many tombstones deletes the gaps between the live
+rows, as one range tombstone hides all the older ones in it. The list of all threads is split by
+the hour.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, together
 
 _SECOND, _HOUR = 10**6, 3600 * 10**6
+_ZERO = 10**11  # the member that stands for 1970
 _PARTITIONS_PER_READ = 20
 SETTLED = _HOUR  # no write is in flight for this long, on any clock
 LAST = "\U0010ffff" * 2
@@ -41,7 +43,7 @@ STATEMENTS = (PUT, DROP, DROP_GAP, _AFTER, _BETWEEN)
 
 def _member(stamp: int, unit: int = _SECOND) -> str:
     """It counts down, so that the newest rows come first."""
-    return f"{10**11 - stamp // unit:012d}"
+    return f"{_ZERO - stamp // unit:012d}"
 
 
 def _is_split(name: str) -> bool:
@@ -53,13 +55,16 @@ def _key(entry: IndexEntry) -> tuple[str, str, str]:
     return name, _member(entry.stamp), entry.thread_id
 
 
-def calls(life: int, add: list[IndexEntry], remove: list[IndexEntry]) -> Iterator[Call]:
+def calls(at: int, life: int, add: list[IndexEntry], remove: list[IndexEntry]) -> Iterator[Call]:
+    second = at - at % _SECOND
     for entry in add:
         if _is_split(entry.name):
             yield PUT, (now(), life, entry.name, _member(entry.stamp, _HOUR), "")
-        yield PUT, (entry.stamp, life, *_key(entry))
+        yield PUT, (second + entry.stamp % _SECOND, life, *_key(entry))
     overwritten = set(map(_key, add))
-    yield from ((DROP, (e.stamp, *_key(e))) for e in remove if _key(e) not in overwritten)
+    for entry in remove:
+        if _key(entry) not in overwritten:
+            yield DROP, (second + entry.stamp % _SECOND, *_key(entry))
 
 
 def page(
@@ -106,7 +111,10 @@ def _page(
     until = last if len(members) > limit and members[limit] == last else first
     if until:
         rows += yield from database.query(_BETWEEN, keys, first or until, until)
-    entries = {IndexEntry(partitions[key], stamp, thread_id) for key, _, thread_id, stamp in rows}
+    entries = {
+        IndexEntry(partitions[key], (_ZERO - int(member)) * _SECOND + at % _SECOND, thread_id)
+        for key, member, thread_id, at in rows
+    }
     newest_first = sorted(entries, key=lambda entry: entry[1:3], reverse=True)
     return [entry for entry in newest_first if before is None or entry[1:3] < before]
 
