@@ -39,7 +39,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Run strict mypy on the package."""
-    session.install("-e", ".[agent,cli]", *group("types"))
+    session.install("-e", ".[agent,cli,search]", *group("types"))
     session.run("mypy")
 
 
@@ -52,7 +52,7 @@ def tests(session):
 @nox.session
 def full(session):
     """Run every variant of every test on every backend, the slow tests included."""
-    pytest(session, "--all-variants", "-m", "not trial and not postgres")
+    pytest(session, "--all-variants", "-m", "not trial and not postgres and not embeddings")
 
 
 @nox.session
@@ -99,6 +99,12 @@ def benchmark(session):
     """Print the tables of docs/benchmarks.md and draw its plots."""
     session.install("-e", ".[test]", *group("benchmark"))
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def embeddings(session):
+    """Run the long-term memory example with a real embedding model, which this downloads."""
+    pytest(session, "-m", "embeddings", "tests/test_examples.py", pins=group("embeddings"))
 
 
 @nox.session

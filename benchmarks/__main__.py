@@ -5,12 +5,12 @@ import contextlib
 import functools
 from pathlib import Path
 
-from benchmarks import cassandra, chat, concurrency, production, ram, report, shapes, sqlite
+from benchmarks import cassandra, chat, concurrency, production, ram, report, shapes, sqlite, store
 from benchmarks.postgres import postgres
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
 
-PARTS = ("ram", "sqlite", "cassandra", "production", "chat", "concurrency", "shapes")
+PARTS = ("ram", "sqlite", "cassandra", "production", "chat", "concurrency", "shapes", "store")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
@@ -44,3 +44,5 @@ with contextlib.ExitStack() as stack:
         concurrency.main(keyspace(), postgres_server())
     if "shapes" in arguments.only:
         shapes.main(keyspace(), arguments.plots)
+    if "store" in arguments.only:
+        store.main(keyspace(), postgres_server())

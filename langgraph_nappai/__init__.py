@@ -27,6 +27,7 @@ __version__ = "0.1.0"
 _LAZY = {
     "CassandraChatMemory": "backends.cassandra.chat",
     "CassandraCheckpointer": "backends.cassandra.checkpointer",
+    "CassandraStore": "store.cassandra",
     "RecentMessagesMiddleware": "history.middleware",
     "SqliteChatMemory": "backends.sqlite.chat",
     "SqliteCheckpointer": "backends.sqlite.checkpoints",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from langgraph_nappai.history.middleware import (
         RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
     )
+    from langgraph_nappai.store.cassandra import CassandraStore
 else:
 
     def __getattr__(name: str) -> object:
@@ -55,6 +57,7 @@ __all__ = [
     "CassandraChatMemory",
     "CassandraCheckpointer",
     "CassandraCredential",
+    "CassandraStore",
     "ChatHistory",
     "CopyReport",
     "InMemoryChatMemory",

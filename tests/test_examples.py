@@ -22,7 +22,7 @@ def code_of(page):
 
 
 def output(*arguments, folder=PROJECT, **environment):
-    foreign = ("CASSANDRA_CONTACT_POINTS", "ASTRA_", "NAPPAI_MODEL")
+    foreign = ("CASSANDRA_CONTACT_POINTS", "ASTRA_", "NAPPAI_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     done = subprocess.run(
         [sys.executable, *arguments],
@@ -102,6 +102,26 @@ def test_resume_anywhere_runs_no_finished_step_again(on_a_server):
         "book: shipped",
         "found a thread that is interrupted",
         "piano: shipped",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "question"),
+    [
+        ("", "Which food am I allergic to?"),
+        pytest.param(  # it shares no word with the fact that it must find
+            "Xenova/all-MiniLM-L6-v2", "Which snacks could harm me?", marks=pytest.mark.embeddings
+        ),
+    ],
+    ids=["words", "meaning"],
+)
+def test_long_term_memory(on_a_server, model, question):
+    assert output(
+        "examples/long_term_memory.py", question, NAPPAI_EMBEDDINGS=model, **on_a_server
+    ) == [
+        "thread monday: told 3 facts",
+        f"thread friday: {question} You told me: I am allergic to peanuts.",
+        f"after erasure: {question} I know nothing about you.",
     ]
 
 

@@ -8,7 +8,9 @@ import pytest
 
 import langgraph_nappai
 
-CLASSES = [name for name in langgraph_nappai.__all__ if name.endswith(("er", "Memory", "History"))]
+CLASSES = [
+    name for name in langgraph_nappai.__all__ if name.endswith(("er", "Memory", "History", "Store"))
+]
 
 
 @pytest.mark.parametrize("class_name", CLASSES)

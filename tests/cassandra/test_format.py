@@ -4,13 +4,11 @@
 and never again: every later release must open it.
 """
 
-import base64
 import dataclasses
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from uuid import UUID
 
 import ormsgpack
 import pytest
@@ -39,6 +37,7 @@ from tests.support.graphs import (
 )
 from tests.support.model import Shop, approval
 from tests.support.server import free_port
+from tests.support.tables import cell_from_json, cell_to_json
 
 LONG = "a long message " * 200
 STATE = {
@@ -67,18 +66,6 @@ def fill(worker, memory):
     saver.save(STATE, "k", {"cycle": 3})
     saver.save(STATE, "k", thread_id="chat")
     saver.delete_thread("deleted")
-
-
-def cell_to_json(value):
-    if isinstance(value, bytes):
-        return {"blob": base64.b64encode(value).decode()}
-    return {"uuid": str(value)} if isinstance(value, UUID) else value
-
-
-def cell_from_json(value):
-    if not isinstance(value, dict):
-        return value
-    return base64.b64decode(value["blob"]) if "blob" in value else UUID(value["uuid"])
 
 
 def everything_in(cassandra, prefix):

@@ -4,7 +4,7 @@ import uuid
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
@@ -103,3 +103,17 @@ class Shop:
 
 def approval(waiting):
     return Command(resume={waiting.interrupts[0].id: {"decisions": [{"type": "approve"}]}})
+
+
+def calling(*calls):
+    """A model that makes these tool calls, each a name and its arguments, and then says "done"."""
+    replies = [
+        AIMessage("", tool_calls=[{"name": name, "args": args, "id": uuid.uuid4().hex}])
+        for name, args in calls
+    ]
+
+    class Calling(GenericFakeChatModel):
+        def bind_tools(self, tools, **kwargs):
+            return self
+
+    return Calling(messages=iter([*replies, "done"]), disable_streaming=True)

@@ -1,5 +1,6 @@
 """Empty tables for each test, and a count of what is sent to them."""
 
+import base64
 import contextlib
 import dataclasses
 import functools
@@ -75,11 +76,29 @@ class Tables(contextlib.ExitStack):
         )
         return self.enter_context(made)
 
+    def store(self, table_prefix=None, **options):
+        made = langgraph_nappai.CassandraStore(
+            self.connection, self.keyspace.name, table_prefix or self.prefix(), **options
+        )
+        return self.enter_context(made)
+
     def _empty(self):
         tables = self.keyspace.tables(tuple(self.prefixes))
         session, name = self.keyspace.session, self.keyspace.name
         for request in [session.execute_async(f"TRUNCATE {name}.{table}") for table in tables]:
             request.result()
+
+
+def cell_to_json(value):
+    if isinstance(value, bytes):
+        return {"blob": base64.b64encode(value).decode()}
+    return {"uuid": str(value)} if isinstance(value, uuid.UUID) else value
+
+
+def cell_from_json(value):
+    if not isinstance(value, dict):
+        return value
+    return base64.b64decode(value["blob"]) if "blob" in value else uuid.UUID(value["uuid"])
 
 
 @dataclasses.dataclass
@@ -153,5 +172,23 @@ def failing_write(number):
     Session.execute_async = send
     try:
         yield
+    finally:
+        Session.execute_async = execute
+
+
+@contextlib.contextmanager
+def before_request(number, action):
+    """Runs `action` just before the request with this number is sent. Yields whether it ran."""
+    requests, execute, ran = itertools.count(), Session.execute_async, []
+
+    def send(session, *args, **kwargs):
+        if next(requests) == number:
+            ran.append(True)
+            action()
+        return execute(session, *args, **kwargs)
+
+    Session.execute_async = send
+    try:
+        yield ran
     finally:
         Session.execute_async = execute
