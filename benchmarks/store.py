@@ -78,6 +78,10 @@ def measure(
         store.put(namespace, "0", {"text": "0"})
 
     times = max(1, 2000 // size)
+    if size == SIZES[0]:  # the server's code is not yet compiled
+        for _ in range(1000):
+            put(stores[0])
+            top(stores[0])
     repeated = each(top, times)
     figures = {
         "A repeated search": repeated,

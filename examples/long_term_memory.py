@@ -1,8 +1,9 @@
 """A fact that a user tells in one thread is found in another, through `CassandraStore`.
 
 It needs CASSANDRA_CONTACT_POINTS and CASSANDRA_KEYSPACE. By default a stand-in for an embedding
-model matches words. To match by meaning, install huggingface-hub, onnxruntime and tokenizers:
+model matches words. To match by meaning, name a real one:
 
+    pip install huggingface-hub onnxruntime "tokenizers>=1"
     NAPPAI_EMBEDDINGS=Xenova/all-MiniLM-L6-v2 \\
         python examples/long_term_memory.py "Which snacks could harm me?"
 """
@@ -35,7 +36,8 @@ def onnx_model(name):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer.padding = None
+    tokenizer = tokenizer.compile()
     model = InferenceSession(hf_hub_download(name, "onnx/model.onnx"))
 
     def embed(text):
