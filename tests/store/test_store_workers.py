@@ -119,9 +119,12 @@ def test_a_refresh_never_undoes_a_write(worker, later, minutes, change):
             writer.get(name, "k")
             later(minutes - 0.9)
 
-    for name, _ in interleavings(
-        set_up, reader.search, lambda name: writer.batch([PutOp(name, "k", change)])
-    ):
+    def write_with_a_slow_clock(name):
+        later(-0.1)
+        writer.batch([PutOp(name, "k", change)])
+        later(0.1)
+
+    for name, _ in interleavings(set_up, reader.search, write_with_a_slow_clock):
         found = writer.get(name, "k")
         assert (found and found.value) == change
 
