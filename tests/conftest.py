@@ -53,6 +53,11 @@ def on_cassandra(cassandra):
 
 
 @pytest.fixture
+def prefix(on_cassandra):
+    return on_cassandra.prefix()
+
+
+@pytest.fixture
 def on_sqlite(tmp_path_factory):
     """Makes savers and memories on new files, and closes them afterwards."""
     with Files(tmp_path_factory.mktemp("sqlite")) as files:

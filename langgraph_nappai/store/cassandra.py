@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from langgraph.store.base import (
@@ -26,7 +28,9 @@ from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterK
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of, ticks_at
-from langgraph_nappai.core.steps import DONE, Closing, Steps, arun, run, together, twins
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.shield import shielded
+from langgraph_nappai.core.steps import DONE, Closing, Steps, arun, outcome, run, together, twins
 from langgraph_nappai.store import checks, cleaning, reading, table, writing
 from langgraph_nappai.store.cache import Cache
 from langgraph_nappai.store.listing import Listings
@@ -36,6 +40,8 @@ from langgraph_nappai.store.search import Search
 
 if TYPE_CHECKING:
     from langgraph_nappai.store.embedding import Embedder, Vectors
+
+_LONGEST_CLOSE = 10  # seconds to wait for a write
 
 
 class CassandraStore(BaseStore, Closing):
@@ -78,6 +84,7 @@ class CassandraStore(BaseStore, Closing):
         cache_bytes = inputs.count(cache_bytes, "cache_bytes")
         self._cache, self._values = Cache(cache_bytes * 7 // 8), Cache(cache_bytes // 8)
         self._listings = Listings(self._database, self._cache)
+        self._unfinished: set[Future[Any]] = set()  # writes whose caller was cancelled
         self.ttl_config = checks.ttl_config(ttl) if ttl else None
         # LangGraph's own stores have these two, and libraries look for them.
         self.index_config = index or None
@@ -98,6 +105,10 @@ class CassandraStore(BaseStore, Closing):
         """Delete every item in this namespace and in all below it. It must not be empty."""
         if not (prefix := checks.namespace(prefix)):
             raise InvalidNamespaceError("delete_namespace refuses an empty prefix, which means all")
+        if "*" in prefix and not (yield from self._listings.under(prefix, None)):
+            raise InvalidNamespaceError(
+                f"'*' is no wildcard in delete_namespace, and nothing is stored under {prefix}"
+            )
         yield from cleaning.erase(self._database, prefix)
 
     delete_namespace, adelete_namespace = twins(_delete_namespace)
@@ -107,6 +118,9 @@ class CassandraStore(BaseStore, Closing):
         return self._database.schema_cql()
 
     def _close(self) -> Steps[None]:
+        for write in self._unfinished.copy():
+            with suppress(StorageError, TimeoutError):
+                yield from outcome(write, _LONGEST_CLOSE)
         yield from self._database.close()
         self._cache.clear()
         self._values.clear()
@@ -130,7 +144,8 @@ class CassandraStore(BaseStore, Closing):
 
         gets = self._get([op for op in ops if isinstance(op, GetOp)])
         items, *answers = yield from together([gets, *map(answer, ops)])
-        yield from writing.apply(self._database, changes)
+        if changes:  # a write that stopped halfway could leave an item out of the directory
+            yield from shielded(writing.apply(self._database, changes), self._unfinished)
         got = iter(items)
         return [
             next(got) if isinstance(op, GetOp) else one

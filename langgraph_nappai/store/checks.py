@@ -19,12 +19,12 @@ from langgraph.store.base import (
     TTLConfig,
 )
 
-from langgraph_nappai.backends.cassandra.connection.database import ttl_seconds
 from langgraph_nappai.core import inputs
 from langgraph_nappai.store import filters
 from langgraph_nappai.store.records import Namespace
 
 LARGEST_VALUE = 32 * 1024 * 1024  # bytes of JSON
+_LONGEST_TTL = 5 * 365 * 24 * 60  # minutes
 _DEEPEST = 200  # well within what Python's parser takes
 
 
@@ -75,13 +75,14 @@ def minutes(given: object, name: str) -> float | None:
     )
     if found <= 0:
         raise ValueError(f"{name} must be a positive number of minutes or None, not {given!r}")
-    ttl_seconds(found * 60, lifetimes=2)
+    if found > _LONGEST_TTL:
+        raise ValueError(f"{name} counts in minutes, and must be 5 years at most, not {given!r}")
     return found
 
 
 def settings(given: object, name: str, known: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a dict with keys among {', '.join(known)}")
+        raise TypeError(f"{name} must be a dict, as in {name}={{{known[0]!r}: ...}}")
     if unknown := [key for key in given if key not in known]:
         raise ValueError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}")
     return dict(given)
@@ -104,7 +105,10 @@ def to_json(value: object, key: str) -> bytes:
     what = f"the value of {key!r}"
     if not isinstance(value, Mapping):
         raise TypeError(f"{what} must be a dict, not {type(value).__name__}")
-    _check_json(value, what, [])
+    path: list[object] = []
+    if fault := _fault_in(value, path):
+        where = "".join(f"[{step!r}]" for step in path[:8])
+        raise inputs.InvalidJSONError(f"{what} is not JSON: value{where} {fault}")
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict)
     encoded = text.encode(errors="surrogatepass")
     if len(encoded) > LARGEST_VALUE:
@@ -112,24 +116,26 @@ def to_json(value: object, key: str) -> bytes:
     return encoded
 
 
-def _check_json(value: object, what: str, path: list[object]) -> None:
-    def refuse(fault: str) -> inputs.InvalidJSONError:
-        where = "".join(f"[{step!r}]" for step in path[:8])
-        return inputs.InvalidJSONError(f"{what} is not JSON: value{where} {fault}")
-
+def _fault_in(container: Any, path: list[object]) -> str | None:
+    """What keeps a dict or a list from being JSON. `path` is left leading to it."""
     if len(path) > _DEEPEST:
-        raise refuse(f"holds itself, or is nested more than {_DEEPEST} deep")
-    if isinstance(value, Mapping | list | tuple):
-        is_mapping = isinstance(value, Mapping)
-        for step, one in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if is_mapping and not isinstance(step, str):
-                raise refuse(f"has a key of type {type(step).__name__}")
-            if not (one is None or isinstance(one, str | int)):
-                _check_json(one, what, [*path, step])
-    elif not isinstance(value, float):
-        raise refuse(f"is of type {type(value).__name__}")
-    elif not math.isfinite(value):
-        raise refuse(f"is {value}")
+        return f"holds itself, or is nested more than {_DEEPEST} deep"
+    is_list = isinstance(container, (list, tuple))
+    for step, one in enumerate(container) if is_list else container.items():
+        if not (is_list or isinstance(step, str)):
+            return f"has a key of type {type(step).__name__}"
+        if one is None or isinstance(one, (str, int)):
+            continue
+        path.append(step)
+        if isinstance(one, float):
+            if not math.isfinite(one):
+                return f"is {one}"
+        elif not isinstance(one, (dict, list, tuple, Mapping)):
+            return f"is of type {type(one).__name__}"
+        elif fault := _fault_in(one, path):
+            return fault
+        path.pop()
+    return None
 
 
 def _key(given: object) -> str:

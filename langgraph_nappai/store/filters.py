@@ -22,8 +22,11 @@ _OPERATORS = ("$eq", "$ne", *_ORDERINGS)
 def clean(given: object) -> dict[str, Any]:
     """The filter as plain JSON, with operators that we know."""
     fields = {name: _plain(wanted) for name, wanted in inputs.entries(given, "filter")}
-    if logical := fields.keys() & {"$and", "$or", "$not"}:
-        raise ValueError(f"filter has no operator {min(logical)}; all of its fields must match")
+    if misplaced := fields.keys() & {"$and", "$or", "$nor", "$not", *_OPERATORS}:
+        raise ValueError(
+            f"filter has no operator {min(misplaced)} at its top: it names fields, "
+            "all of which must match, as in {'stars': {'$gt': 3}}"
+        )
     _check_operators(list(fields.values()))
     return fields
 
@@ -77,7 +80,7 @@ def _holds(found: Any, name: str, operand: Any) -> bool:
     left, right = _number(found), _number(operand)
     if left is not None and right is not None:
         return _ORDERINGS[name](left, right)
-    are_texts = isinstance(found, str) and isinstance(operand, str) and right is None
+    are_texts = isinstance(found, str) and isinstance(operand, str)
     return are_texts and _ORDERINGS[name](found, operand)  # such as dates in ISO format
 
 

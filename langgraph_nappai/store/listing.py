@@ -30,6 +30,7 @@ class Listing:
     token: bytes | None = None
     valid_until: int = 0
     vectors: int = 0
+    stored: int = 0  # entries, with those that have expired and are not yet dropped
     identity: object = field(default_factory=object)  # tells what was derived from this listing
 
     @property
@@ -85,7 +86,7 @@ class Listings:
             listing = yield from self._cache.load_once(
                 (namespace, found.token, most_vectors), self._load(partition, found, most_vectors)
             )
-        if not listing.entries and (in_directory or found.token) and found.written < now - _IDLE:
+        if not listing.stored and (in_directory or found.token) and found.written < now - _IDLE:
             yield from _try(cleaning.compact(partition, found))
         return listing
 
@@ -95,19 +96,22 @@ class Listings:
         namespace, count = partition.namespace, _counter(most_vectors)
         now = yield from self._database.server_time()
         entries: list[Entry] = []
+        stored = 0
 
         def visit(rows: Rows) -> None:
+            nonlocal stored
+            stored += len(rows)
             page = [one for row in rows if (one := Entry.decode(namespace, *row)).is_live(now)]
             count(sum(entry.vectors for entry in page))
             entries.extend(page)
 
         dead = yield from partition.scan(ITEM, visit)
-        if dead > 4 * (len(entries) + 1):  # compacting leaves two for each item
+        if dead > 4 * (stored + 1):  # compacting leaves two for each entry
             yield from _try(cleaning.compact(partition, found))
         entries.sort(key=recency)
         valid_until = min([now + _LONGEST_CACHED, *(one.expires for one in entries if one.ttl)])
         vectors = sum(entry.vectors for entry in entries)
-        listing = Listing(namespace, entries, found.token, valid_until, vectors)
+        listing = Listing(namespace, entries, found.token, valid_until, vectors, stored)
         self._cache.put(("listing", namespace), listing, listing.nbytes)
         return listing
 

@@ -31,7 +31,7 @@ def list_namespaces(
         return False
 
     found: list[Namespace] = []
-    while some := list(islice(groups, op.offset + op.limit - len(found))):
+    while some := list(islice(groups, min(op.offset + op.limit - len(found), len(names)))):
         kept = yield from together(map(has_items, some), width=32)
         found += [group[0][: op.max_depth] for group, has in zip(some, kept, strict=True) if has]
     return found[op.offset :]

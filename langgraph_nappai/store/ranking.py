@@ -110,7 +110,7 @@ class Ranking:
         entry, dims = record.entry, len(self._query)
         if entry.vectors and entry.dims != dims:
             raise ValueError(
-                f"item {entry.key!r} was stored with vectors of size {entry.dims}, and "
-                f"index['dims'] is {dims}: put it again to embed it with this model"
+                f"in {entry.namespace}, item {entry.key!r} was stored with vectors of size "
+                f"{entry.dims}, and index['dims'] is {dims}: put it again to embed it anew"
             )
         return np.frombuffer(record.parts[VECTORS], FLOAT).reshape(entry.vectors, dims)

@@ -20,7 +20,11 @@ _TRIES_AT_QUORUM = 5
 
 
 def read(
-    database: Database, places: Iterable[Place], *sections: str, width: int = WIDTH
+    database: Database,
+    places: Iterable[Place],
+    *sections: str,
+    width: int = WIDTH,
+    with_expired: bool = False,
 ) -> Steps[dict[Place, Record]]:
     """The live items among `places`, each with its parts in `sections`."""
     by_namespace: dict[Namespace, list[bytes]] = defaultdict(list)
@@ -28,7 +32,9 @@ def read(
         by_namespace[namespace].append(slot)
     most = MOST_ROWS // (1 + len(sections))
     requests = (
-        _read_some(Partition(database, namespace), slots[start : start + most], sections)
+        _read_some(
+            Partition(database, namespace), slots[start : start + most], sections, with_expired
+        )
         for namespace, slots in by_namespace.items()
         for start in range(0, len(slots), most)
     )
@@ -41,7 +47,7 @@ def place_of(entry: Entry) -> Place:
 
 
 def _read_some(
-    partition: Partition, slots: list[bytes], sections: Sequence[str]
+    partition: Partition, slots: list[bytes], sections: Sequence[str], with_expired: bool
 ) -> Steps[list[Record]]:
     tries = itertools.count()
 
@@ -55,7 +61,7 @@ def _read_some(
             if (ITEM, slot) not in rows:
                 continue
             entry = Entry.decode(partition.namespace, slot, rows[ITEM, slot])
-            if entry.is_live(now):
+            if with_expired or entry.is_live(now):
                 records.append(record := Record(entry, {}))
                 for section in sections:
                     first = rows.get((section, slot))

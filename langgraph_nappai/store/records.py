@@ -45,7 +45,7 @@ class Entry:
     dims: int
     ttl: int = 0  # 0 for an item that never expires
     expires: int = 0
-    kept_until: int = 0  # when the rows of the value and vectors expire
+    kept_until: int = 0  # when the server drops its rows
 
     def encode(self) -> bytes:
         times = [self.created, self.updated, self.written]

@@ -44,7 +44,8 @@ def apply(database: Database, changes: Iterable[Change]) -> Steps[None]:
 def _apply(partition: Partition, changes: list[Change]) -> Steps[None]:
     database = partition.database
     places = [(change.namespace, records.slot_of(change.key)) for change in changes]
-    before, found = yield from together([header.read(partition), reading.read(database, places)])
+    stored = reading.read(database, places, with_expired=True)  # a refresh may be on its way
+    before, found = yield from together([header.read(partition), stored])
     now = yield from database.server_time()
     stamp = before.next_stamp(now, *(record.entry.written for record in found.values()))
     pieces: list[list[Call]] = []
@@ -93,14 +94,16 @@ def _refresh(database: Database, entry: Entry, now: int) -> Steps[None]:
     renewed = dataclasses.replace(entry, written=entry.written + 1, expires=_expiry(entry.ttl, now))
     if renewed.expires <= entry.kept_until:
         yield from database.write([_entry_row(partition, renewed, now)])
-        return
-    renewed.kept_until = now + 2 * entry.ttl
-    found = yield from reading.read(database, [reading.place_of(entry)], VALUE, VECTORS)
-    for stored, parts in found.values():
-        if stored.version == entry.version:
-            record = Record(renewed, parts)
-            yield from partition.write(_pieces(partition, record, now))
-            yield from database.write(_rows(partition, record, None, now))
+    else:
+        renewed.kept_until = now + 2 * entry.ttl
+        found = yield from reading.read(database, [reading.place_of(entry)], VALUE, VECTORS)
+        for stored, parts in found.values():
+            if stored.version == entry.version:
+                record = Record(renewed, parts)
+                yield from partition.write(_pieces(partition, record, now))
+                yield from database.write(_rows(partition, record, None, now))
+    if not entry.is_live((yield from database.server_time())):  # a cache may have it as expired
+        yield from header.publish(partition, (yield from header.read(partition)))
 
 
 def _is_due(entry: Entry, now: int) -> bool:
@@ -119,7 +122,7 @@ def _record(change: Change, value: bytes, old: Entry | None, stamp: int, now: in
         records.slot_of(change.key),
         version=os.urandom(records.VERSION_BYTES),
         key=change.key,
-        created=old.created if old else stamp,
+        created=old.created if old and old.is_live(now) else stamp,
         updated=stamp,
         written=stamp,
         size=len(value),
@@ -127,26 +130,30 @@ def _record(change: Change, value: bytes, old: Entry | None, stamp: int, now: in
         dims=count and len(change.vectors) // (4 * count),
     )
     if change.ttl:
-        # The parts are kept twice as long, so that most refreshes write only the entry.
+        # The rows are kept twice as long, so that most refreshes write only the entry.
         entry.ttl, entry.kept_until = change.ttl, now + 2 * change.ttl
         entry.expires = _expiry(change.ttl, now)
     return Record(entry, {VALUE: value, VECTORS: change.vectors})
 
 
-def _seconds_until(moment: int, now: int) -> int:
-    """A TTL for the server, which counts in whole seconds. Readers go by the entry's `expires`."""
-    return moment and (moment - now) // 1_000_000 + 2
+def _server_ttl(entry: Entry, now: int) -> int:
+    """Seconds. Readers go by `expires`; the rows last longer, and all of them equally long.
+
+    The server settles two writes with one timestamp by their expiry, then by their bytes. So
+    every row of an item falls to the same write.
+    """
+    return entry.kept_until and (entry.kept_until - now) // 1_000_000 + 2
 
 
 def _entry_row(partition: Partition, entry: Entry, now: int) -> Call:
-    ttl = _seconds_until(entry.expires, now)
+    ttl = _server_ttl(entry, now)
     return partition.insert(ITEM, entry.slot, entry.encode(), entry.written, ttl)
 
 
 def _rows(partition: Partition, record: Record, old: Entry | None, now: int) -> list[Call]:
     """The one write that makes a record the item. Its further pieces must be stored already."""
     entry = record.entry
-    ttl = _seconds_until(entry.kept_until, now)
+    ttl = _server_ttl(entry, now)
     rows = [_entry_row(partition, entry, now)]
     for section, part in record.parts.items():
         if part or (old and old.size_of(section)):
@@ -157,7 +164,7 @@ def _rows(partition: Partition, record: Record, old: Entry | None, now: int) -> 
 
 def _pieces(partition: Partition, record: Record, now: int) -> list[list[Call]]:
     entry = record.entry
-    ttl = _seconds_until(entry.kept_until, now)
+    ttl = _server_ttl(entry, now)
     return [
         [partition.insert(records.overflow(section), slot, piece, entry.written, ttl)]
         for section, part in record.parts.items()

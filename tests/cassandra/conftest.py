@@ -13,11 +13,6 @@ def on_cassandra(cassandra):
 
 
 @pytest.fixture
-def prefix(on_cassandra):
-    return on_cassandra.prefix()
-
-
-@pytest.fixture
 def worker(on_cassandra, prefix):
     """Makes checkpointers that share tables, and nothing else: as separate processes do."""
 

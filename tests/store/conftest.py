@@ -5,11 +5,6 @@ from tests.support.embeddings import index
 
 
 @pytest.fixture
-def prefix(on_cassandra):
-    return on_cassandra.prefix()
-
-
-@pytest.fixture
 def worker(on_cassandra, prefix):
     """Makes stores that share a table and nothing else, as separate processes do."""
 

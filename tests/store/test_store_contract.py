@@ -40,7 +40,8 @@ def test_an_overwrite_keeps_created_at_and_a_delete_does_not(store):
         ({"who": {"city": "Lima"}}, "a"),
         ({"who": {"age": {"$gte": 30}}}, "b"),
         ({"n": {"$gt": 9}}, "b"),
-        ({"n": {"$gt": "9"}}, "b"),
+        ({"n": {"$gt": "9", "$lt": "11"}}, "b"),
+        ({"day": {"$gte": "2026"}}, "ab"),
         ({"n": {"$lt": 100}}, "ab"),
         ({"n": {"$gte": 9, "$lte": 9.5}}, "a"),
         ({"n": {"$ne": 9}}, "bcd"),
@@ -98,7 +99,9 @@ def test_a_prefix_matches_by_label(store):
         store.put((label, "notes"), label, {})
     for label in ("user_1", "user%", "*"):
         assert keys(store.search((label,))) == [label]
-    assert store.list_namespaces(prefix=("user_1",)) == [("user_1", "notes")]
+    assert store.list_namespaces(prefix=("user_1",), limit=2**63) == [("user_1", "notes")]
+    store.delete_namespace(("*",))
+    assert len(store.search(())) == 4
 
 
 @pytest.mark.parametrize("wanted", [None, {"odd": True}])
@@ -183,7 +186,7 @@ def test_delete_namespace_erases_all_below_it_and_nothing_else(worker, rows):
     assert keys(other.search(("memories",))) == ["new", "above", "kept"]
 
 
-@pytest.mark.parametrize("prefix_", [(), [], "", "memories", None, ("",)])
+@pytest.mark.parametrize("prefix_", [(), [], "", "memories", None, ("",), ("memories", "*")])
 def test_delete_namespace_refuses_what_is_no_prefix(store, prefix_):
     store.put(NS, "k", {})
     with pytest.raises(InvalidNamespaceError):

@@ -1,5 +1,7 @@
 """One worker acts between any two requests of another, or fails at any write."""
 
+import asyncio
+import functools
 import itertools
 import subprocess
 import sys
@@ -127,6 +129,52 @@ def test_a_refresh_never_undoes_a_write(worker, later, minutes, change):
     for name, _ in interleavings(set_up, reader.search, write_with_a_slow_clock):
         found = writer.get(name, "k")
         assert (found and found.value) == change
+
+
+@pytest.mark.parametrize("deletes", [True, False])
+def test_a_refresh_that_lands_after_the_expiry(worker, later, deletes):
+    reader, other, name = worker(), worker(), ("memories",)
+    other.put(name, "k", {}, ttl=1)
+    later(0.9)
+
+    def meanwhile():
+        later(0.2)
+        assert other.search(name) == []
+        if deletes:
+            other.delete(name, "k")
+
+    with before_request(1, meanwhile):
+        assert reader.get(name, "k")
+    assert bool(other.get(name, "k")) == bool(other.search(name)) == (not deletes)
+
+
+def test_two_puts_with_one_timestamp_leave_one_of_them_whole(worker, later):
+    first, second, name = worker(), worker(), ("memories",)
+    later(1)
+    first.put(name, "from a fast clock", {})
+    later(-1)
+    for key in map(str, range(20)):
+        put = functools.partial(second.put, name, key, value("b"), ttl=(600.6 + int(key) / 7) / 60)
+        with before_request(2, put):
+            first.put(name, key, value("a"), ttl=(600.4 + int(key) / 7) / 60)
+    assert_whole(first.search(name, query="a", limit=20))
+
+
+async def test_a_put_that_is_cancelled_beside_an_erase_can_be_erased(worker):
+    writer, eraser, name = worker(), worker(), ("memories", "ana", "notes")
+    writer.put(name, "old", {})
+    put = asyncio.ensure_future(writer.aput(name, "k", {}, index=False))
+
+    def erase_and_cancel():
+        eraser.delete_namespace(name[:2])
+        put.cancel()
+
+    with before_request(2, erase_and_cancel), pytest.raises(asyncio.CancelledError):
+        await put
+    await writer.aclose()
+    assert keys(eraser.search(())) == ["k"]
+    eraser.delete_namespace(name[:2])
+    assert eraser.get(name, "k") is None
 
 
 def test_a_later_put_wins_though_its_clock_is_behind(worker, later):
