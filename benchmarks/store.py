@@ -42,8 +42,26 @@ def main(keyspace: Keyspace, postgres: str) -> None:
         theirs.setup()
         stores = [ours, theirs, InMemoryStore(index=INDEX)]
         rows = [row for size in SIZES for row in measure(size, stores, new_worker)]
+        rows.append(beside_hnsw(ours, theirs))
     header = ["Items", "Work", "`CassandraStore`", "`PostgresStore`", "`InMemoryStore`"]
     report.table("The store", header, rows)
+
+
+def beside_hnsw(ours: CassandraStore, theirs: PostgresStore) -> list[str]:
+    """With the approximate index that `PostgresStore` builds by default, here built last."""
+    theirs.conn.execute("SET maintenance_work_mem = '1GB'")
+    theirs.conn.execute("CREATE INDEX ON store_vectors USING hnsw (embedding vector_cosine_ops)")
+    theirs.conn.execute("ANALYZE")
+
+    def tops(store: BaseStore) -> set[tuple[str, str]]:
+        namespace = ("memories", f"user{SIZES[-1]}")
+        return {(one, item.key) for one in QUERIES for item in store.search(namespace, query=one)}
+
+    recall = len(tops(ours) & tops(theirs)) / len(tops(ours))
+    runs = (functools.partial(report.timed, functools.partial(tops, one)) for one in (ours, theirs))
+    taken = [seconds / len(QUERIES) for seconds in report.medians(9, *runs)]
+    work = f"A repeated search, where Postgres uses HNSW and finds {recall:.0%} of the top 10"
+    return [f"{SIZES[-1]:,}", work, *report.beside(report.duration, *taken), ""]
 
 
 def measure(

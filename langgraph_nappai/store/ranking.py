@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from langgraph_nappai.store.listing import Listing, recency
 from langgraph_nappai.store.records import VECTORS, Entry, Record
 
 _SLOW = 4_000_000  # numbers to multiply, past which an event loop hands the work to a thread
+_FIRST = 100  # scores that are sorted before the rest, which few searches reach
 
 
 class _Matrix(NamedTuple):
@@ -61,9 +63,10 @@ class Ranking:
             scores = yield Wait(score_all, lambda: asyncio.to_thread(score_all))
 
         def in_order() -> Iterator[tuple[Entry, float | None]]:
-            entries = [entry for matrix in matrices for entry in matrix.scored]
-            for index in np.argsort(-scores, kind="stable"):
-                yield entries[index], float(scores[index])
+            ends = list(accumulate(len(matrix.scored) for matrix in matrices))
+            for index in _best_first(scores):
+                owner = bisect_right(ends, index)
+                yield matrices[owner].scored[index - ends[owner]], float(scores[index])
             for entry in heapq.merge(*(matrix.unscored for matrix in matrices), key=recency):
                 yield entry, None
 
@@ -114,3 +117,10 @@ class Ranking:
                 f"{entry.dims}, and index['dims'] is {dims}: put it again to embed it anew"
             )
         return np.frombuffer(record.parts[VECTORS], FLOAT).reshape(entry.vectors, dims)
+
+
+def _best_first(scores: Vectors) -> Iterator[int]:
+    least = np.partition(scores, -_FIRST)[-_FIRST] if len(scores) > _FIRST else -np.inf
+    for among in (scores >= least, scores < least):
+        indexes = np.flatnonzero(among)
+        yield from indexes[np.argsort(-scores[indexes], kind="stable")].tolist()

@@ -12,15 +12,18 @@ import zipfile
 
 import pytest
 from cassio.config.bundle_management import bundle_path_to_init_string
+from langgraph.store.base import PutOp
 
 from langgraph_nappai import (
     CassandraChatMemory,
     CassandraCheckpointer,
     CassandraCredential,
+    CassandraStore,
     StorageError,
 )
 from tests.cassandra.test_connection import round_trip
 from tests.support.certificates import SERVER_NAME
+from tests.support.embeddings import index
 from tests.support.graphs import echo_graph, said, say
 from tests.support.server import create_keyspace, session_of
 
@@ -176,6 +179,15 @@ def test_the_checkpointer_keeps_within_astras_limits(astra):
         assert len(other.load("k", thread_id="t").state) == 12_000_000
         other.delete_thread("t")
         assert saver.list_threads() == []
+
+
+def test_the_store_keeps_within_astras_limits(astra):
+    with CassandraStore(astra(), index=index()) as store:
+        ops = [PutOp(("n",), str(number), {"text": "a" * 5000}) for number in range(200)]
+        store.batch([*ops, PutOp(("n",), "large", {"file": "x" * 12_000_000})])
+        assert len(store.search(("n",), query="a", limit=300)) == 201
+        store.delete_namespace(("n",))
+        assert store.list_namespaces() == []
 
 
 def test_astra_by_bundle_on_disk_or_init_string(bundle, tmp_path):

@@ -113,6 +113,15 @@ def test_later_pages_of_a_ranked_search_are_whole(store, wanted):
     assert [keys(page) for page in pages] == [ranked[n : n + 5] for n in (15, 10, 0, 5)]
 
 
+def test_a_long_ranking_is_in_order_across_namespaces(store):
+    store.batch(
+        [PutOp((*NS, str(n % 3)), f"{n:03}", {"text": "a" * 40 + "b" * n}) for n in range(150)]
+    )
+    assert keys(store.search(NS, query="a", offset=90, limit=99)) == [
+        f"{n:03}" for n in range(90, 150)
+    ]
+
+
 def test_an_item_scores_by_its_best_vector_and_appears_once(store):
     store.put(NS, "many", {"text": "b", "title": "aaaa", "more": "c"}, ["text", "title", "more"])
     store.put(NS, "one", {"text": "ab"})
