@@ -1,4 +1,4 @@
-"""LangGraph checkpointers and chat memory: in RAM, in SQLite, on Apache Cassandra or Astra DB."""
+"""LangGraph checkpointers, chat memory and a store: in RAM, SQLite, Cassandra or Astra DB."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ from langgraph_nappai.history.window import recent_messages
 from langgraph_nappai.states.results import OperationStatus, StateResult
 from langgraph_nappai.transfer.copier import CopyReport, acopy_threads, copy_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the rest works without the driver, `sqlite3` or `langchain`.
 _LAZY = {

@@ -1,0 +1,1 @@
+"""Components for the Langflow editor, which finds them by `extension.json`."""

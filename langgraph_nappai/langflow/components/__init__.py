@@ -1,0 +1,1 @@
+"""Langflow runs the text of these files anew for each flow, so they keep no state."""
