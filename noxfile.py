@@ -1,6 +1,9 @@
 """Development tasks. `nox -l` lists them; arguments after `--` go to pytest or the benchmark."""
 
 import os
+import shutil
+import sys
+from pathlib import Path
 
 import nox
 
@@ -12,6 +15,7 @@ OLDEST = [
     "langchain==1.3.1",
     "langchain-core==1.4.0",
 ]
+PYTEST = ["pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.default_venv_backend = "uv|virtualenv"
@@ -25,6 +29,17 @@ def group(name):
 def pytest(session, *arguments, pins=(), **environment):
     session.install("-e", ".[test]", *pins)
     session.run("pytest", *arguments, *session.posargs, env=environment)
+
+
+def programs(session, *packages):
+    """A PATH that begins with these programs from conda-forge, or else is the user's own."""
+    if not shutil.which("micromamba"):
+        session.warn(f"no micromamba, so these must be on PATH: {', '.join(packages)}")
+        return os.environ["PATH"]
+    prefix = Path(session.create_tmp(), "programs").resolve()
+    command = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", *packages]
+    session.run_install(*command, external=True)
+    return os.pathsep.join([session.bin, str(prefix / "bin"), os.environ["PATH"]])
 
 
 @nox.session
@@ -44,6 +59,13 @@ def types(session):
 
 
 @nox.session
+def docs(session):
+    """Build the manual into site/. A warning is an error."""
+    session.install(*group("docs"))
+    session.run("mkdocs", "build", "--strict", *session.posargs)
+
+
+@nox.session
 def tests(session):
     """Run the tests, with a sample of their variants outside RAM."""
     pytest(session)
@@ -59,6 +81,49 @@ def full(session):
 def postgres(session):
     """Copy threads from LangGraph's savers on a real PostgreSQL server, which this starts."""
     pytest(session, "-m", "postgres", "tests/transfer", "tests/cli", pins=group("postgres"))
+
+
+@nox.session(tags=["neighbours"])
+def agents(session):
+    """Run deepagents, langgraph-supervisor and langgraph-swarm on every backend."""
+    files = ["tests/mirror/test_teams.py", "tests/mirror/test_deep_agents.py"]
+    pytest(session, "--all-variants", *files, "tests/store/test_store_agents.py")
+
+
+@nox.session(tags=["neighbours"])
+def langflow(session):
+    """Run the Langflow components in real flows, installed as a user installs them."""
+    session.install(".[langflow]", "cryptography", "filelock", "hypothesis", *PYTEST)
+    test = "tests/neighbours/test_langflow.py"
+    session.run("pytest", test, *session.posargs, env={"DO_NOT_TRACK": "true"})
+
+
+@nox.session(name="langgraph-dev", tags=["neighbours"])
+def langgraph_dev(session):
+    """Drive examples/langgraph_dev through LangGraph's own server and SDK."""
+    pytest(session, "tests/neighbours/test_langgraph_dev.py", pins=group("langgraph-dev"))
+
+
+@nox.session(tags=["neighbours"])
+def histories(session):
+    """Run history= on LangChain's Redis and Postgres histories, with real servers."""
+    path = programs(session, "redis-server", "postgresql")
+    pytest(session, "tests/neighbours/test_other_histories.py", pins=group("histories"), PATH=path)
+
+
+@nox.session(tags=["neighbours"])
+def cassandra41(session):
+    """Run the tests that use a server on Cassandra 4.1, which needs Java 11."""
+    session.install("-e", ".[test]")
+    server = {"NAPPAI_CASSANDRA": "4.1.10", "CASSANDRA_CONTACT_POINTS": None}
+    server["PATH"] = programs(session, "openjdk=11")
+    session.run("pytest", *(session.posargs or ["-k", "cassandra or store"]), env=server)
+
+
+@nox.session(venv_backend="none")
+def installs(session):
+    """Install a wheel and a git URL outside the checkout, with each extra, and use them."""
+    session.run(sys.executable, "tests/neighbours/installs.py")
 
 
 @nox.session(python=PYTHONS[0], tags=["matrix"])
@@ -98,7 +163,8 @@ def load(session):
 def benchmark(session):
     """Print the tables of docs/benchmarks.md and draw its plots."""
     session.install("-e", ".[test]", *group("benchmark"))
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    path = programs(session, "postgresql", "pgvector")
+    session.run("python", "-m", "benchmarks", *session.posargs, env={"PATH": path})
 
 
 @nox.session

@@ -1,6 +1,7 @@
 """Real Apache Cassandra nodes on loopback and free ports.
 
-`python -m tests.support.server` keeps one up for trying the examples.
+`python -m tests.support.server` keeps one up for trying the examples. NAPPAI_CASSANDRA names
+another release to run, such as 4.1.10, which needs Java 11 first on PATH.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from langgraph_nappai import CassandraCredential
 from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
 from tests.support.certificates import write_certificates
 
-VERSION = "5.0.9"
+VERSION = os.environ.get("NAPPAI_CASSANDRA", "5.0.9")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "langgraph-nappai")
 JARS = CACHE / f"cassandra-{VERSION}"
 HOW_TO_GET_ONE = "no Cassandra: install Maven and Java 17, or set CASSANDRA_CONTACT_POINTS"
@@ -187,9 +188,11 @@ class Servers:
             "rpc_address": self.network.address(node),
             "storage_port": self._gossip_port,
             "native_transport_port": self.port,
-            "crypto_provider": [{"class_name": "org.apache.cassandra.security.JREProvider"}],
             "commitlog_sync": "batch" if self.durable else "periodic",
         }
+        if not VERSION.startswith("4."):
+            provider = {"class_name": "org.apache.cassandra.security.JREProvider"}
+            settings["crypto_provider"] = [provider]
         if not self.durable:
             settings["commitlog_sync_period"] = "10000ms"
         if self.secure:
