@@ -38,11 +38,18 @@ _PROBE = "nappai-health"
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """What `health` found."""
+    """What `health` found.
+
+    Attributes:
+        ok: Whether the checkpointer's storage and its chat memory both answered.
+        latency: The seconds that they took.
+        backlog: The number of threads whose transcript could not be written yet.
+        error: Why it is not `ok`, or None.
+    """
 
     ok: bool
-    latency: float  # seconds
-    backlog: int  # threads whose transcript could not be written yet
+    latency: float
+    backlog: int
     error: str | None
 
 
@@ -84,7 +91,11 @@ class Checkpointer(RewindingSaver, Closing):
     def _get_thread(
         self, thread_id: inputs.Id, *, include_expired: bool = False
     ) -> Steps[ThreadInfo | None]:
-        """A thread's status, interrupts, errors and metadata, or None if it is unknown."""
+        """A thread's status, interrupts, errors and metadata, or None if it is unknown.
+
+        Args:
+            include_expired: Also find a thread of which only the transcript is left.
+        """
         name = inputs.identifier(thread_id, "thread_id")
         expired_too = inputs.flag(include_expired, "include_expired")
         return inbox.get_thread(self.serde, self._threads, name, include_expired=expired_too)
@@ -102,6 +113,9 @@ class Checkpointer(RewindingSaver, Closing):
         """Threads with this status and these metadata values, the last written first.
 
         Args:
+            status: "finished", "interrupted", "error" or "pending".
+            filter: Metadata values that must all be equal, such as `{"user_id": "ana"}`.
+            limit: The most threads to return. By default there is no limit.
             before: The `cursor` of the last thread of the page before.
             locked: Only threads whose lock is held or, if False, free.
             include_expired: Also those of which only a transcript is left.
@@ -155,7 +169,13 @@ class Checkpointer(RewindingSaver, Closing):
     def lock(
         self, thread_id: inputs.Id, timeout: inputs.Duration | None = 30
     ) -> Iterator[ThreadInfo | None]:
-        """Hold a thread's lock, and yield the thread as it is then. Not reentrant."""
+        """For a `with` block: hold a thread's lock, and give the thread as it is then, or None.
+
+        Do not take the lock again while you hold it.
+
+        Args:
+            timeout: Seconds to wait before raising `TimeoutError`, or None to wait for ever.
+        """
         hold = run(self._acquire(thread_id, timeout))
         try:
             yield run(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
@@ -168,7 +188,7 @@ class Checkpointer(RewindingSaver, Closing):
         thread_id: inputs.Id,
         timeout: inputs.Duration | None = 30,  # noqa: ASYNC109
     ) -> AsyncIterator[ThreadInfo | None]:
-        """The async twin of `lock`. Both take the same lock."""
+        """The async form of `lock`. Both take the same lock."""
         hold = await arun(self._acquire(thread_id, timeout))
         try:
             yield await arun(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
@@ -195,7 +215,15 @@ class Checkpointer(RewindingSaver, Closing):
         thread_id: inputs.Id | None = None,
         shared: bool = False,
     ) -> Steps[StateResult]:
-        """Keep a copy of `state` under `key`, which is generated if blank."""
+        """Keep a copy of `state` under `key`, which is generated if blank.
+
+        During a run, a key belongs to the run's thread. Outside a run, it is shared.
+
+        Args:
+            metadata: Stored with the state, and returned when it is loaded.
+            thread_id: Use this thread's keys, wherever the call is made.
+            shared: Use the shared keys, even during a run.
+        """
         name = results.new_key() if inputs.is_blank(key) else results.clean_key(key)
         make_metadata = results.metadata_maker(metadata)
         owner = results.owner(thread_id, shared)
@@ -219,7 +247,7 @@ class Checkpointer(RewindingSaver, Closing):
     def _load(
         self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[StateResult]:
-        """A copy of exactly what was saved under `key`."""
+        """A copy of exactly what was saved under `key`. If nothing was, the status is `error`."""
         name = results.clean_key(key)
 
         def load(scope: Scope) -> Steps[StateResult]:
@@ -245,7 +273,7 @@ class Checkpointer(RewindingSaver, Closing):
     def _clear_all(
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
-        """Remove every named state of one scope, and return their keys."""
+        """Remove every named state of one thread, or every shared one, and return their keys."""
 
         def attempt() -> Steps[list[str]]:
             scope = yield from self._scope(owner)
@@ -259,7 +287,7 @@ class Checkpointer(RewindingSaver, Closing):
     def _list_keys(
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
-        """The keys of one scope, sorted."""
+        """The keys of one thread's named states, or of the shared ones, sorted."""
         scope = yield from self._scope(results.owner(thread_id, shared))
         return (yield from scope.keys())
 

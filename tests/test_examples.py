@@ -12,6 +12,7 @@ from langchain_core.language_models import GenericFakeChatModel
 
 from tests.support.chat_worker import serving
 from tests.support.tables import scratch_keyspace
+from tools import api_reference
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
@@ -152,6 +153,18 @@ def test_a_pages_code_prints_what_its_comments_say(page, request, tmp_path):
     environment = request.getfixturevalue("on_a_server") if "Cassandra" in code else {}
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert output("-c", code, folder=tmp_path, **environment) == promised
+
+
+def test_the_tutorials_keyspace_can_be_created(cassandra):
+    [cql] = re.findall(r"```sql\n(.*?)```", (PROJECT / "docs/tutorial.md").read_text(), re.DOTALL)
+    name = f"{cassandra.name}_tutorial"
+    cassandra.session.execute(cql.replace("support", name))
+    assert name in cassandra.session.cluster.metadata.keyspaces
+    cassandra.session.execute(f"DROP KEYSPACE {name}")
+
+
+def test_the_api_reference_is_made_from_todays_docstrings():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.render(), api_reference.__doc__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -29,7 +29,19 @@ _INVALID = re.compile(r"\d+ validation errors? for ")
 
 @dataclass(frozen=True, slots=True)
 class ThreadInfo:
-    """A thread at one moment. Two are equal only if it did not move on in between."""
+    """A thread at one moment. Two are equal only if it did not move on in between.
+
+    Attributes:
+        thread_id: The thread's id.
+        status: "finished", "interrupted", "error" or "pending".
+        interrupts: LangGraph's `Interrupt` objects that wait for an answer.
+        errors: What the failed nodes raised, as text.
+        updated_at: The time of the last write, in UTC.
+        metadata: What the thread's runs passed, and what `update_thread` set.
+        cursor: Pass it as `before` to `list_threads`, for the next page.
+        locked: Whether anyone holds the thread's lock.
+        expired: Whether only its transcript is left.
+    """
 
     thread_id: str
     status: Status
@@ -38,13 +50,16 @@ class ThreadInfo:
     errors: list[Any] = field(compare=False)
     updated_at: datetime
     metadata: dict[str, Any] = field(compare=False)
-    cursor: str = field(default="", compare=False, repr=False)  # for `list_threads(before=...)`
+    cursor: str = field(default="", compare=False, repr=False)
     locked: bool = field(default=False, compare=False)
-    expired: bool = field(default=False, compare=False)  # only its transcript is left
+    expired: bool = field(default=False, compare=False)
 
     @property
     def config(self) -> RunnableConfig:
-        """It names no checkpoint: with one, a second approval would run the tool again."""
+        """The config with which to resume the thread.
+
+        It holds only the thread's id. With a `checkpoint_id`, each approval would run the tool.
+        """
         return {"configurable": {"thread_id": self.thread_id}}
 
 

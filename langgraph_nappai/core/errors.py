@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class NappaiError(Exception):
-    """The base of every error below."""
+    """The base of this package's errors."""
 
 
 class StorageError(NappaiError):

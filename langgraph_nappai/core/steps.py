@@ -222,6 +222,7 @@ class Closing:
         raise NotImplementedError
 
     def close(self) -> None:
+        """Finish what is still to be written, and release connections. `with` calls this."""
         run(self._close())
 
     async def aclose(self) -> None:

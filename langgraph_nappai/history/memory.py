@@ -41,10 +41,11 @@ class ChatHistory(BaseChatMessageHistory):
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
+        """Every message, oldest first, even those that a fork replaced."""
         return run(self._get_messages())
 
     def _get_messages(self) -> Steps[list[BaseMessage]]:
-        """The whole transcript."""
+        """The async form of `messages`."""
         session = self._session
         yield from self._write_deferred(session)
         page = yield from session.rows()
@@ -82,10 +83,12 @@ class ChatHistory(BaseChatMessageHistory):
         return (yield from branch.page(session, most, id))
 
     def add_user_message(self, message: HumanMessage | str) -> None:
+        """Append one message from the user."""
         # A pair has no id of its own, so a retry is the same as the attempt before it.
         self.add_messages([message if isinstance(message, BaseMessage) else ("human", message)])
 
     def add_ai_message(self, message: AIMessage | str) -> None:
+        """Append one message from the model."""
         self.add_messages([message if isinstance(message, BaseMessage) else ("ai", message)])
 
     def _add_messages(self, messages: Sequence[Any]) -> Steps[None]:

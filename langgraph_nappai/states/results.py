@@ -17,6 +17,8 @@ from langgraph_nappai.states.scope import MakeMetadata
 
 
 class OperationStatus(StrEnum):
+    """One of "saved", "loaded", "success" (after a clear) and "error". It equals that string."""
+
     SAVED = "saved"
     LOADED = "loaded"
     SUCCESS = "success"
@@ -25,7 +27,15 @@ class OperationStatus(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class StateResult:
-    """The outcome of `save`, `load` or `clear`."""
+    """The outcome of `save`, `load` or `clear`.
+
+    Attributes:
+        status: An `OperationStatus`.
+        key: The key, also if it was generated.
+        checkpointer: The checkpointer that was asked.
+        metadata: The caller's, with `version`, `execution_id` and `last_updated`.
+        error: Why the status is `error`, or None.
+    """
 
     status: OperationStatus
     key: str
@@ -42,6 +52,7 @@ class StateResult:
         return self._state
 
     def raise_for_status(self) -> None:
+        """Raise `NamedStateError` if the status is `error`."""
         if self.status is OperationStatus.ERROR:
             raise NamedStateError(self.error) from self._cause
 

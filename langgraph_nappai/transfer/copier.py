@@ -23,11 +23,17 @@ logger = logging.getLogger("langgraph_nappai")
 
 @dataclass(frozen=True, slots=True)
 class CopyReport:
-    """What `copy_threads` did with each thread."""
+    """What `copy_threads` did with each thread.
+
+    Attributes:
+        copied: The ids of the threads that were written.
+        skipped: The ids of those that the target has already, or that have moved on there.
+        failed: The reason, by id, for each thread that could not be copied.
+    """
 
     copied: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # the target has them, or has moved on
-    failed: dict[str, str] = field(default_factory=dict)  # with the reason
+    skipped: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
 
 
 def _copy_threads(
@@ -36,8 +42,9 @@ def _copy_threads(
     thread_ids: Iterable[inputs.Id] | None = None,
     progress: Callable[[str, int, int | None], object] | None = None,
 ) -> Steps[CopyReport]:
-    """Copy threads from any saver into one of ours. Run again, it finishes what was cut short.
+    """Copy threads from any saver into one of ours. `acopy_threads` is the async form.
 
+    Run again, it finishes what was cut short.
     Between two of ours it also copies named states, thread metadata and transcripts. A thread
     that has moved on in the target is left alone, and one that fails does not stop the rest.
 

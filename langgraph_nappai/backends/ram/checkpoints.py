@@ -188,9 +188,9 @@ class InMemoryCheckpointer(Checkpointer):
         serde: LangGraph's serializer by default; a custom or encrypted one works too.
         history: A chat memory, or any `session_id -> BaseChatMessageHistory`, that keeps each
             thread's transcript and restores its messages after a restart.
-        messages_key: The state key that `history` mirrors.
-        keep_last: How many root checkpoints each thread keeps.
-        ttl: How long a thread or named state lives after its last write.
+        messages_key: The key of the state that holds the messages.
+        keep_last: How many checkpoints of the outermost graph each thread keeps.
+        ttl: Seconds, or a `timedelta`, that a thread or named state lives after its last write.
         max_threads: Beyond this many threads, the least recently used finished one is dropped.
         secret_names: `configurable` entries whose name ends in one of these are not stored.
         indexed_metadata: The metadata keys by which `list_threads` finds threads without a scan.
