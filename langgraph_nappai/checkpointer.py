@@ -75,6 +75,8 @@ class Checkpointer(RewindingSaver, Closing):
         indexed_metadata: Iterable[str],
         max_threads: inputs.Count | None = None,
     ) -> None:
+        if isinstance(serde, ChatMemory):
+            raise TypeError("serde must be a serializer; pass the chat memory as history=")
         # A transcript may be added to without a run, so its metadata is given time to spare.
         kept_for = 2 * history._backend.ttl if isinstance(history, ChatMemory) else None
         threads = Threads(

@@ -21,6 +21,9 @@ Import every name from `langgraph_nappai`. A *thread* is one conversation, its *
 [its messages in a chat memory](transcripts.md), and a *named state* is
 [a value saved under a key](named-states.md).
 Numbers may be given as text, and ids as numbers or UUIDs.
+
+Where a heading has two names, the second is the async form, with the same arguments. Await it,
+except for three: use `async with` on `alock`, and `async for` on `alist` and `asessions`.
 """
 # Their subclasses have the same methods, which are described once.
 BASES = {"Checkpointer": Checkpointer, "ChatMemory": ChatMemory}

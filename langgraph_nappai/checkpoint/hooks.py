@@ -13,6 +13,8 @@ from langgraph_nappai.format.records import Record
 
 
 class TranscriptHooks:
+    has_memory = False
+
     def refresh(
         self, codec: Codec, log: ThreadLog, entry: Entry | None, starts_run: bool
     ) -> Steps[tuple[ThreadLog, Entry | None]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -41,6 +42,8 @@ from langgraph_nappai.core.errors import OutdatedError
 from langgraph_nappai.core.steps import Steps, paged_twins, retrying, together, twins
 from langgraph_nappai.format.codec import refusal
 from langgraph_nappai.format.records import ROOT, Record
+
+logger = logging.getLogger(__name__)
 
 _STRATEGIES = ("keep_latest", "delete", "delete_all")  # LangGraph's server passes the last
 
@@ -253,7 +256,14 @@ class Saver(BaseCheckpointSaver[Any]):
             ids.stay_after(log.header.deleted_up_to, log.head and log.head.id)
             yield from self._threads.erase(log, with_states=True, deleted_up_to=ids.new_id())
 
-        yield from self._threads.read(name, use=False)  # a newer format must stop this untouched
+        # A newer format must stop this untouched.
+        listing = (yield from self._threads.read(name, use=False))[0].header.listing
+        if listing and listing.kept_for is not None and not self._hooks.has_memory:
+            logger.warning(
+                "thread %r has messages in a chat memory, and they stay: to erase them, "
+                "call delete_thread with this id on a checkpointer that has history=",
+                name,
+            )
         yield from self._hooks.delete(name, lambda: retrying(erase))
 
     def _prune(

@@ -67,6 +67,8 @@ def store_checkpoint(
     run_id = metadata.get("run_id")
     thread_metadata, gathered = None, dict[str, Any]()
     if ns == ROOT:
+        # LangGraph's server passes an empty `user_id` with each run that names no user.
+        passed = {k: v for k, v in passed.items() if not (k in log.catalog.keys and v == "")}
         thread_metadata, gathered = yield from _merge_metadata(codec, log, passed)
     scheduled, hide = has_work(checkpoint["channel_values"]), []
     if keep_last:

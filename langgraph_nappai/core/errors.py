@@ -36,7 +36,7 @@ class ThreadDeletedError(NappaiError):
 
 
 class ThreadLimitError(NappaiError):
-    """`max_threads` is reached and no thread has finished."""
+    """`max_threads` is reached, and no thread can be dropped."""
 
 
 class NamedStateError(NappaiError):

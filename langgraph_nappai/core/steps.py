@@ -83,6 +83,7 @@ def twins(
 
     _publish(blocking, operation, "")
     _publish(awaiting, operation, "a")
+    operation.__qualname__ = blocking.__qualname__  # Python names it when arguments are wrong
     return blocking, awaiting
 
 

@@ -92,7 +92,7 @@ class ChatHistory(BaseChatMessageHistory):
         self.add_messages([message if isinstance(message, BaseMessage) else ("ai", message)])
 
     def _add_messages(self, messages: Sequence[Any]) -> Steps[None]:
-        """Append messages in order. If one cannot be stored, none is."""
+        """Append messages in order. If one is refused, as for its size, none is stored."""
         is_pair = isinstance(messages, tuple) and [*map(type, messages)] == [str, str]
         if is_pair or isinstance(messages, BaseMessage | str | dict):
             raise TypeError("add_messages takes a list; use add_message for a single message")

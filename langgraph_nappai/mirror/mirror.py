@@ -45,6 +45,8 @@ _FLUSHED_AT_ONCE = 64
 
 
 class Mirror(TranscriptHooks):
+    has_memory = True
+
     def __init__(self, factory: HistoryFactory, key: str, threads: Threads) -> None:
         if ChatMemory in getattr(factory, "__mro__", ()):
             raise TypeError("history must be an instance of a chat memory, not its class")

@@ -43,6 +43,7 @@ def test_a_uuid_means_astra(typed):
         ({"contact_points": "a, cql://app:hunter2@b"}, "contact point 2"),
         ({"contact_points": "AstraCS:hunter2:abc"}, "contact point 1"),
         ({"contact_points": "a", "password": "hunter2"}, "both a username and a password"),
+        ({"contact_points": "a", "username": 9042}, "write a port as"),
         ({"contact_points": DATABASE}, "needs a token"),
         ({"contact_points": "a", "tls": "perhaps"}, "tls must be true or false"),
     ],

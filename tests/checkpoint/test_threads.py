@@ -12,6 +12,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from tests.support.graphs import echo_graph, say, thread
 from tests.support.model import Shop, approval
 
@@ -187,3 +188,32 @@ def test_slips_that_would_hit_the_wrong_threads_or_none(make_saver):
         saver.list_threads(filter="user_id=1")
     with pytest.raises(TypeError, match="secret_names"):
         make_saver(secret_names=None)
+
+
+def test_an_empty_user_id_leaves_the_owner(saver):
+    graph = echo_graph(saver)
+    say(graph, "hi", thread(user_id="ana", note="first"))
+    say(graph, "hi", thread(user_id="", note=""))
+    [found] = saver.list_threads(filter={"user_id": "ana"})
+    assert found.metadata == {"user_id": "ana", "note": ""}
+
+
+def test_a_delete_that_leaves_a_transcript_says_so(make_worker, make_worker_memory, caplog):
+    memory = make_worker_memory()
+    say(echo_graph(make_worker()), "hi", thread("plain"))
+    for name in ("a", "b"):
+        say(echo_graph(make_worker(history=memory)), "hi", thread(name))
+    make_worker().delete_thread("plain")
+    make_worker(history=memory).delete_thread("a")
+    assert "history=" not in caplog.text
+    make_worker().delete_thread("b")
+    assert "thread 'b' has messages in a chat memory" in caplog.text
+    make_worker(history=memory).delete_thread("b")
+    assert memory("b").messages == []
+
+
+def test_a_newcomers_mistakes_are_named():
+    with pytest.raises(TypeError, match="pass the chat memory as history="):
+        InMemoryCheckpointer(InMemoryChatMemory())
+    with pytest.raises(TypeError, match=r"Checkpointer\.list_threads\(\) got an unexpected"):
+        InMemoryCheckpointer().list_threads(user_id="ana")

@@ -102,6 +102,8 @@ def test_a_run_is_interrupted_and_resumed_after_a_restart(server, keyspace):
             texts(memory(deep).messages) == said(client.threads.get_state(deep)["values"]) == refund
         )
 
+        assert saver.get_thread(deep).metadata["user_id"] == "ana"  # though its resume named no one
+
         assert said(say(client.threads.create()["thread_id"], "Hi"))[-1] == "Refunds so far: 1."
         [item] = client.store.search_items(["refunds", "ana"])["items"]
         with CassandraStore(keyspace.session, keyspace.name) as store:

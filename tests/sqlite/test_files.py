@@ -185,3 +185,13 @@ def test_removed_content_leaves_the_file_and_its_log(on_sqlite, path, how, monke
         "ttl": lambda: time.sleep(0.6) or memory("other").add_user_message("hi"),
     }[how]()
     assert not is_in_file(path, "hunter2")
+
+
+def test_what_other_savers_take_in_place_of_a_path_is_named():
+    with pytest.raises(ValueError, match="not a URL"):
+        SqliteCheckpointer("sqlite:///agent.db")
+    with (
+        contextlib.closing(sqlite3.connect(":memory:")) as db,
+        pytest.raises(TypeError, match="path"),
+    ):
+        SqliteCheckpointer(db)

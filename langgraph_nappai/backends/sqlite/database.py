@@ -56,6 +56,10 @@ def upsert(table: str, key: str, *others: str, rows: int = 1) -> str:
 
 class Database:
     def __init__(self, path: FilePath, schema: Schema, read_only: bool) -> None:
+        if isinstance(path, sqlite3.Connection):
+            raise TypeError("path must be a file's path, such as 'agent.db', not a connection")
+        if str(path).startswith("sqlite://"):
+            raise ValueError("path must be a file's path, such as 'agent.db', not a URL")
         if str(path).strip() in ("", ":memory:"):
             raise ValueError(f"path must name a file, not {path!r}; the InMemory classes need none")
         self.path = Path(os.path.realpath(os.path.expanduser(path)))

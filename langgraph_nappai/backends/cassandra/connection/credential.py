@@ -35,7 +35,7 @@ _HOST_NAME = re.compile(r"[\w.:%-]+")
 
 @dataclass(frozen=True)
 class CassandraCredential:
-    """Nappai's "Cassandra DB" credential.
+    """Where a Cassandra cluster or an Astra database is, and how to log in to it.
 
     Args:
         contact_points: Hosts, as a list or separated by commas, each with or without a port;
@@ -72,6 +72,8 @@ class CassandraCredential:
     verify: bool = True
 
     def __post_init__(self) -> None:
+        if isinstance(self.username, int) and not (self.password or self.token):
+            raise ValueError("the second argument is the username; write a port as 'host:9042'")
         for name, value in list(vars(self).items()):
             if name in ("tls", "verify"):
                 value = name == "verify" if inputs.is_blank(value) else inputs.flag(value, name)

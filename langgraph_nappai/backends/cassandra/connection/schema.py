@@ -81,7 +81,9 @@ def ensure(
         if keyspace not in keyspaces:
             alike = [f"; for {n} write '\"{n}\"'" for n in keyspaces if n.lower() == keyspace]
             raise StorageError(
-                f"keyspace {keyspace} does not exist: create it first{''.join(alike)}"
+                f"keyspace {keyspace} does not exist: create it first{''.join(alike)}. "
+                f'On one node: CREATE KEYSPACE "{keyspace}" WITH replication = '
+                "{'class': 'NetworkTopologyStrategy', 'replication_factor': 1}"
             )
         if create is None:
             missing.append(table)
