@@ -116,8 +116,9 @@ def cassandra41(session):
     """Run the tests that use a server on Cassandra 4.1, which needs Java 11."""
     session.install("-e", ".[test]")
     server = {"NAPPAI_CASSANDRA": "4.1.10", "CASSANDRA_CONTACT_POINTS": None}
-    server["PATH"] = programs(session, "openjdk=11")
-    session.run("pytest", *(session.posargs or ["-k", "cassandra or store"]), env=server)
+    # Not on PATH: Maven must keep the machine's own Java, which has its certificates.
+    server["NAPPAI_JAVA"] = shutil.which("java", path=programs(session, "openjdk=11"))
+    session.run("pytest", "-k", "cassandra or store", *session.posargs, env=server)
 
 
 @nox.session(venv_backend="none")

@@ -1,7 +1,7 @@
 """Real Apache Cassandra nodes on loopback and free ports.
 
 `python -m tests.support.server` keeps one up for trying the examples. NAPPAI_CASSANDRA names
-another release to run, such as 4.1.10, which needs Java 11 first on PATH.
+another release to run, such as 4.1.10, and NAPPAI_JAVA the `java` program to run it with.
 """
 
 import contextlib
@@ -24,10 +24,12 @@ from langgraph_nappai.backends.cassandra.connection.connect import connect, disc
 from tests.support.certificates import write_certificates
 
 VERSION = os.environ.get("NAPPAI_CASSANDRA", "5.0.9")
+JAVA = os.environ.get("NAPPAI_JAVA", "java")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "langgraph-nappai")
 JARS = CACHE / f"cassandra-{VERSION}"
 HOW_TO_GET_ONE = "no Cassandra: install Maven and Java 17, or set CASSANDRA_CONTACT_POINTS"
 
+_SINCE_5 = ("crypto_provider", "column_value_size_fail_threshold")
 _POM = f"""<project><modelVersion>4.0.0</modelVersion>
 <groupId>local</groupId><artifactId>cassandra-for-tests</artifactId><version>1</version>
 <dependencies><dependency><groupId>org.apache.cassandra</groupId>
@@ -46,7 +48,7 @@ _OPENS = """java.lang java.lang.module java.lang.reflect java.io java.nio java.u
 
 
 def can_launch():
-    return bool(shutil.which("java") and (JARS.exists() or shutil.which("mvn")))
+    return bool(shutil.which(JAVA) and (JARS.exists() or shutil.which("mvn")))
 
 
 def fetch_jars():
@@ -188,11 +190,9 @@ class Servers:
             "rpc_address": self.network.address(node),
             "storage_port": self._gossip_port,
             "native_transport_port": self.port,
+            "crypto_provider": [{"class_name": "org.apache.cassandra.security.JREProvider"}],
             "commitlog_sync": "batch" if self.durable else "periodic",
         }
-        if not VERSION.startswith("4."):
-            provider = {"class_name": "org.apache.cassandra.security.JREProvider"}
-            settings["crypto_provider"] = [provider]
         if not self.durable:
             settings["commitlog_sync_period"] = "10000ms"
         if self.secure:
@@ -217,7 +217,10 @@ class Servers:
                     },
                 },
             }
-        return settings | self.settings
+        unknown = _SINCE_5 if VERSION.startswith("4.") else ()
+        return {
+            name: one for name, one in (settings | self.settings).items() if name not in unknown
+        }
 
     def _command(self, home):
         properties = {
@@ -239,7 +242,7 @@ class Servers:
         opened = [f"java.base/{package}" for package in _OPENS.split()]
         opened.append("jdk.management/com.sun.management.internal")
         return [
-            "java",
+            JAVA,
             "-Xmx2g" if self.nodes == 1 else "-Xmx1g",
             "-XX:+UseParallelGC",
             # Three optimizing compilers at once would take the cores from everything else.
