@@ -26,6 +26,8 @@ from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest
 
 _BYTES_PER_MESSAGE = 500
 
+_EMPTY = "empty"  # the fingerprint of a transcript without rows
+
 
 class SyncState:
     def __init__(self, transcript: Transcript, position: str | None) -> None:
@@ -108,6 +110,8 @@ class SyncState:
 
     def fingerprint(self) -> str:
         """With this, a worker that has not read the transcript can tell whether it has changed."""
+        if self.is_pulled and not (self._expected or self._tracked):
+            return _EMPTY
         if not (self.is_pulled and self._expected and self._tracked):
             return ""
         oldest = next(iter(self._tracked.values())).row_id.time
@@ -276,6 +280,8 @@ class SyncState:
 
 
 def is_unchanged(session: Session, fingerprint: str) -> Steps[bool]:
+    if fingerprint == _EMPTY:
+        return not (yield from session.stamps(1, None))
     oldest, since, count, checksum = fingerprint.split(" ")
     if session.ttl and int(oldest) < ticks_at(now() - int(session.ttl * 10**6)):
         return False  # a message has expired

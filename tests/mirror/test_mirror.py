@@ -20,7 +20,7 @@ from langchain_core.messages import (
     message_to_dict,
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langgraph_nappai import (
@@ -379,3 +379,14 @@ async def test_the_middleware_shows_the_model_only_the_last_messages():
     await graph.ainvoke({"messages": [("user", "two")]}, thread())
     assert shop.prompts[-1] == ["rules", *ONE, "two"]
     assert len(said(graph)) == 9
+
+
+def test_a_new_worker_sees_the_first_message_of_an_empty_transcript(
+    make_worker, make_worker_memory
+):
+    memory = make_worker_memory()
+    builder = StateGraph(MessagesState).add_node("idle", lambda state: {}).add_edge(START, "idle")
+    builder.compile(make_worker(history=memory)).invoke({"messages": []}, thread())
+    memory("t").add_ai_message("a note")
+    state = builder.compile(make_worker(history=memory)).get_state(thread())
+    assert texts(state.values["messages"]) == ["a note"]
