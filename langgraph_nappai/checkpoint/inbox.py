@@ -16,7 +16,7 @@ from langgraph_nappai.checkpoint import catalog
 from langgraph_nappai.checkpoint.locks import Hold
 from langgraph_nappai.checkpoint.log.backend import ALL_THREADS, IndexEntry, Listed
 from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.listing import KEPT, index_name
+from langgraph_nappai.checkpoint.log.listing import KEPT, Listing, index_name
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.metadata import thread_matches
 from langgraph_nappai.checkpoint.status import STATUSES, ThreadInfo, thread_info
@@ -195,6 +195,8 @@ class Search:
             if has_moved and candidate.name in self._names:
                 self._stale[candidate] = log.header.clock
                 return None
+            if self._is_on_an_earlier_page(candidate, listing):
+                return None
             info = yield from describe(log.codec(self._serde), log, entry)
             is_over = info is None or (candidate in self._queue and info.status == "finished")
             if is_over and candidate.name and candidate.stamp < now() - _SETTLED:
@@ -221,6 +223,13 @@ class Search:
             if is_wanted
             else None
         )
+
+    def _is_on_an_earlier_page(self, candidate: IndexEntry, listing: Listing | None) -> bool:
+        """Two writes of one run can land out of order, and leave the thread a second entry."""
+        before, is_exact = self._query.before, self._threads.backend.has_exact_index
+        if not (before and listing and is_exact and candidate.name in self._names):
+            return False
+        return (listing.stamp, candidate.thread_id) >= before
 
     def _with_locks(self, infos: list[ThreadInfo]) -> Steps[list[ThreadInfo]]:
         held = yield from self._threads.locks.held([info.thread_id for info in infos])

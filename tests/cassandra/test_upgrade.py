@@ -86,7 +86,9 @@ SLOW = [
 
 
 @pytest.mark.parametrize(("name", "setting"), QUICK + SLOW)
-def test_an_old_thread_opens_whole_and_goes_on(old_worker, new_worker, name):
+def test_an_old_thread_opens_whole_and_goes_on(old_worker, new_worker, name, setting):
+    if setting == "history" and name in ("deep_agent", "deep_agent_with_files", "functional"):
+        pytest.skip("the old release refuses history= for this graph, so it stored no such thread")
     old, new = old_worker(), new_worker()
     old("talk", name, 0, 5)
     assert new.checkpoints(name) == old("checkpoints", name)

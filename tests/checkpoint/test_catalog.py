@@ -15,6 +15,7 @@ from langgraph_nappai import (
     InMemoryChatMemory,
     StorageError,
 )
+from langgraph_nappai.core.steps import run
 from tests.support.graphs import echo_graph, put, said, say, thread
 from tests.support.outage import Outage
 from tests.support.server import free_port
@@ -52,6 +53,17 @@ def test_pages_add_up_to_the_whole_list(saver):
     ]:
         expected = [str(n) for n in newest if wanted(n)]
         assert pages(saver, " 2 ", **query) == ids(saver.list_threads(**query)) == expected
+
+
+@pytest.mark.parametrize("make_saver", ["ram", "sqlite"], indirect=True)
+def test_an_index_entry_that_landed_after_its_removal_lists_no_thread_twice(saver):
+    for name in "ab":
+        say(echo_graph(saver), "ask", thread(name))
+    threads = saver._threads
+    listing = run(threads.read("b", use=False))[0].header.listing
+    late = listing._replace(stamp=listing.stamp - 1).entries("b")
+    run(threads.backend.write_index(listing.stamp, 0, late, []))
+    assert pages(saver, 1, status="interrupted") == ["b", "a"]
 
 
 @pytest.mark.parametrize("query", [{}, {"filter": {"user_id": "u"}}], ids=["all", "a user's"])

@@ -83,7 +83,7 @@ def tables(prefix: str) -> dict[str, Table]:
 class CassandraBackend(Backend):
     # Long enough for the puts of a quick turn to share one read, and short enough to wait for.
     header_validity = 0.1
-    pages_threads = False
+    pages_threads = has_exact_index = False
 
     def __init__(self, database: Database, expiring: bool) -> None:
         self._database = database

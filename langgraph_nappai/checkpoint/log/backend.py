@@ -103,6 +103,7 @@ class Backend(ABC):
     # Whoever removes rows waits this long for the other workers.
     header_validity: float
     pages_threads = True  # whether `list_threads` reads no more than it is asked for
+    has_exact_index = True  # whether index entries come back with the very stamps they were given
 
     @abstractmethod
     def read(
