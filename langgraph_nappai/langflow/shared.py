@@ -46,7 +46,7 @@ class FlowHistory(BaseChatMessageHistory):
 
     def __init__(self, memory: ChatMemory, session_id: inputs.Id | None) -> None:
         self._memory = memory
-        self._default = "" if session_id is None else str(session_id).strip()
+        self._default = _trimmed(session_id)
         self._assigned = ContextVar("session_id", default="")
 
     @property
@@ -55,7 +55,7 @@ class FlowHistory(BaseChatMessageHistory):
 
     @session_id.setter
     def session_id(self, session_id: inputs.Id | None) -> None:
-        self._assigned.set("" if session_id is None else str(session_id).strip())
+        self._assigned.set(_trimmed(session_id))
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -75,3 +75,7 @@ class FlowHistory(BaseChatMessageHistory):
 
     async def aclear(self) -> None:
         await self._memory(self.session_id).aclear()
+
+
+def _trimmed(session_id: inputs.Id | None) -> str:
+    return "" if session_id is None else str(session_id).strip()

@@ -1,4 +1,4 @@
-"""What searches have read, bounded in bytes. Keys carry versions, so nothing here goes stale."""
+"""What searches have read, bounded in bytes. Its callers tell by versions what is stale."""
 
 from __future__ import annotations
 

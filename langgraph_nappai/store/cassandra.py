@@ -25,7 +25,7 @@ from langgraph.store.base import (
 
 from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
-from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
+from langgraph_nappai.backends.cassandra.connection.schema import clean_prefix
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import StorageError
@@ -76,7 +76,7 @@ class CassandraStore(BaseStore, Closing):
         max_vectors: inputs.Count = 30_000,
         cluster_kwargs: ClusterKwargs = None,
     ) -> None:
-        tables = table.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
+        tables = table.tables(clean_prefix(table_prefix))
         self._database = db.Database(connection, keyspace, cluster_kwargs, tables, table.STATEMENTS)
         self._embedder = _embedder(index) if index else None
         self._max_vectors = inputs.count(max_vectors, "max_vectors", least=1)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from langgraph_nappai.backends.cassandra.connection.database import Call
 from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.layout import MARKER_LIFE
 from langgraph_nappai.store.records import HEADER
 from langgraph_nappai.store.table import Partition
 
 _TOKEN, _LISTED, _FLOOR = b"token", b"listed", b"floor"
-_FLOOR_LIFE = 86400  # seconds. No write is in flight that long.
 # Writes are stamped in steps of this many microseconds. A TTL refresh uses the stamps between,
 # so that it never wins over a put or a delete.
 _STAMP_STEP = 100
@@ -55,7 +55,7 @@ def mark_listed(partition: Partition, stamp: int) -> Call:
 
 def raise_floor(partition: Partition, stamp: int) -> Call:
     """Announce deletes at `stamp`. The row is stamped later, to outlive them."""
-    return partition.insert(HEADER, _FLOOR, b"1", stamp + 1, _FLOOR_LIFE)
+    return partition.insert(HEADER, _FLOOR, b"1", stamp + 1, MARKER_LIFE)
 
 
 def publish(partition: Partition, header: Header) -> Steps[None]:

@@ -84,9 +84,10 @@ class Search:
 
     def _with_values(self, some: list[tuple[Entry, float | None]]) -> Steps[Iterator[Hit]]:
         """A deleted item is left out, and a changed one is scored again by its own vectors."""
-        hits = {reading.place_of(entry): Hit(entry, score, b"") for entry, score in some}
-        for place, hit in hits.items():
-            hits[place] = hit._replace(value=self._values.get(hit.entry.version) or b"")
+        hits = {
+            reading.place_of(entry): Hit(entry, score, self._values.get(entry.version) or b"")
+            for entry, score in some
+        }
         lacking = [place for place, hit in hits.items() if not hit.value]
         found = yield from reading.read(self._database, lacking, VALUE)
         changed = []

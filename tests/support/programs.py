@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import subprocess
-import time
+
+from tests.support.chat_worker import until
 
 
 @contextlib.contextmanager
@@ -13,11 +14,8 @@ def listening(command, port, **options):
     """Runs a command until it takes connections on `port`, and ends it as Ctrl-C would."""
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
-            deadline = time.monotonic() + 120
-            while not _answers(port):
-                assert process.poll() is None, f"{command[0]} ended"
-                assert time.monotonic() < deadline, f"{command[0]} did not start"
-                time.sleep(0.1)
+            until(lambda: process.poll() is not None or _answers(port), seconds=120)
+            assert process.poll() is None, f"{command[0]} ended"
             yield
         finally:
             process.send_signal(signal.SIGINT)

@@ -9,7 +9,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_nappai.backends.cassandra import checkpoints
 from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
-from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, clean_name
+from langgraph_nappai.backends.cassandra.connection.schema import clean_prefix
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
 from langgraph_nappai.checkpointer import INDEXED_METADATA, Checkpointer
 from langgraph_nappai.core import inputs
@@ -45,7 +45,7 @@ class CassandraCheckpointer(Checkpointer):
         cluster_kwargs: ClusterKwargs = None,
         _read_only: bool = False,
     ) -> None:
-        tables = checkpoints.tables(clean_name(table_prefix, "table_prefix", LONGEST_NAME - 8))
+        tables = checkpoints.tables(clean_prefix(table_prefix))
         statements, seconds = checkpoints.STATEMENTS, db.ttl_seconds(ttl, lifetimes=2)
         self._database = db.Database(
             connection, keyspace, cluster_kwargs, tables, statements, _read_only

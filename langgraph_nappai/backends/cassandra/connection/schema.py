@@ -28,6 +28,11 @@ def clean_name(given: object, what: str, longest: int = LONGEST_NAME) -> str:
     return text.strip('"') if text.startswith('"') else text.lower()
 
 
+def clean_prefix(given: object) -> str:
+    """A `table_prefix`, with room for the longest ending of a table's name."""
+    return clean_name(given, "table_prefix", LONGEST_NAME - len("_threads"))
+
+
 class Table(NamedTuple):
     name: str
     columns: Mapping[str, str]  # the partition key, then the clustering columns, then the rest
