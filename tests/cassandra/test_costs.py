@@ -44,7 +44,9 @@ def test_a_step_sends_and_reads_only_what_is_new(worker, kind):
             said(follower)
         read.append(sum(request.received for request in requests))
     for cost in (sent, read):
-        assert sum(cost[-14:]) < 1.2 * sum(cost[14:28])
+        assert min(cost[-14:]) < 1.2 * min(cost[14:28])
+        # Some turns also rewrite what the last few added, and which ones varies with the ids.
+        assert sum(cost[35:]) < 1.6 * sum(cost[:35])  # 3 times, if it grew with the thread
 
 
 def test_a_subgraph_that_is_handed_the_conversation_sends_only_what_is_new(worker):
