@@ -40,13 +40,18 @@ def _text(queue: list[str]) -> str | None:
     return _PREFIX + " ".join([os.urandom(6).hex(), *queue]) if queue else None
 
 
+def holder_of(backend: Backend, thread_id: str) -> Steps[str | None]:
+    leases = yield from backend.read_leases([thread_id])
+    return _queue(leases[thread_id][0])[0] if leases else None
+
+
 class Lease:
     """One hold of one thread's lock."""
 
     def __init__(self, backend: Backend, thread_id: str) -> None:
         self._backend = backend
         self._name = thread_id
-        self._id = os.urandom(12).hex()
+        self.id = os.urandom(12).hex()
         self._written: str | None = None
         self._good_until = 0.0
         self._ended = False
@@ -65,7 +70,7 @@ class Lease:
 
     def check(self) -> None:
         """Raise unless the lock has surely been held ever since it was taken. This does no I/O."""
-        if not self._is_held():
+        if not self.is_held():
             raise StorageError(
                 f"the lock on thread {self._name!r} was released or could not be renewed, "
                 "so another worker may have held it meanwhile"
@@ -73,7 +78,7 @@ class Lease:
 
     def release(self) -> Steps[None]:
         """Pass the lock on, and raise as `check` would have."""
-        held_throughout, self._ended = self._is_held(), True
+        held_throughout, self._ended = self.is_held(), True
         _renewer.discard(self)
         try:
             yield from self._leave(self._written)
@@ -83,7 +88,7 @@ class Lease:
         if not held_throughout:
             self.check()
 
-    def _is_held(self) -> bool:
+    def is_held(self) -> bool:
         if time.monotonic() >= self._good_until:
             self._ended = True
         return not self._ended
@@ -97,7 +102,7 @@ class Lease:
                     yield from sleep(pause)
                     text, life = yield from self._read()
                 queue = _queue(text)
-                if queue[:1] in ([], [self._id]):
+                if queue[:1] in ([], [self.id]):
                     asked_at = time.monotonic()
                     granted = yield from self._claim(text)
                     if granted and time.monotonic() - asked_at < LEASE / 2:
@@ -106,9 +111,9 @@ class Lease:
                     if granted:  # a slow answer, as on first connecting, may leave little lease
                         pause = 0.0
                         continue
-                elif text and text.startswith(_PREFIX) and self._id not in queue:
+                elif text and text.startswith(_PREFIX) and self.id not in queue:
                     yield from self._backend.swap_lease(
-                        self._name, text, _text([*queue, self._id]), life
+                        self._name, text, _text([*queue, self.id]), life
                     )
             except StorageError:  # it may have been granted; asking again tells
                 failures, pause = failures + 1, random.uniform(0, _TICK)
@@ -119,7 +124,7 @@ class Lease:
             if now >= deadline:
                 return False
             # A waiter that is far back in the queue, or has waited long, polls less often.
-            ahead = queue.index(self._id) if self._id in queue else random.random()
+            ahead = queue.index(self.id) if self.id in queue else random.random()
             pause = min(0.02 * ahead + (now - began) / 20, _LONGEST_POLL, deadline - now)
 
     def _read(self) -> Steps[tuple[str | None, int]]:
@@ -128,8 +133,8 @@ class Lease:
 
     def _claim(self, text: str | None) -> Steps[bool]:
         """Give the queue a whole lease if this one is first in it. None stands for a free lock."""
-        queue = _queue(text) or [self._id]
-        while queue[:1] == [self._id]:
+        queue = _queue(text) or [self.id]
+        while queue[:1] == [self.id]:
             new = _text(queue)
             text = yield from self._backend.swap_lease(self._name, text, new, LEASE)
             if text == new:
@@ -139,7 +144,7 @@ class Lease:
         return False
 
     def _renew(self) -> Steps[None]:
-        while self._is_held():
+        while self.is_held():
             asked_at = time.monotonic()
             try:
                 granted = yield from self._claim(self._written)
@@ -149,7 +154,7 @@ class Lease:
                 continue
             if not granted:
                 self._ended = True
-            elif self._is_held():
+            elif self.is_held():
                 self._good_until = asked_at + LEASE - _ROUNDING
                 yield from sleep(LEASE / 5)
 
@@ -159,15 +164,15 @@ class Lease:
             with suppress(StorageError):  # at worst the queue expires by itself
                 while True:
                     life = _HANDOVER
-                    if _queue(text)[:1] != [self._id]:
+                    if _queue(text)[:1] != [self.id]:
                         text, life = yield from self._read()
                     queue = _queue(text)
-                    if self._id not in queue:
+                    if self.id not in queue:
                         return
-                    life = _HANDOVER if queue[0] == self._id else life
-                    new = _text([other for other in queue if other != self._id])
+                    life = _HANDOVER if queue[0] == self.id else life
+                    new = _text([other for other in queue if other != self.id])
                     text = yield from self._backend.swap_lease(self._name, text, new, life)
-                    if self._id not in _queue(text):
+                    if self.id not in _queue(text):
                         return
 
     def _abandon(self) -> Steps[None]:

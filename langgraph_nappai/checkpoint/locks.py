@@ -2,7 +2,8 @@
 
 A holder checks its lease on its own clock before and after each write. For a write that was
 already on its way, each hold has a higher grant number than the one before, which its rows carry.
-The next holder stores a `Fence`, and readers pass over what an earlier grant added after it.
+The next holder stores a `Fence` with its first checkpoint, and from then on readers pass over
+what an earlier grant added after it.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ import math
 import time
 from collections.abc import Iterable
 
-from langgraph_nappai.checkpoint.lease import Lease
+from langgraph_nappai.checkpoint.lease import Lease, holder_of
 from langgraph_nappai.checkpoint.log.backend import Backend
+from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.header import Fence
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.core.keyed_lock import KeyedLock
 from langgraph_nappai.core.steps import Steps, together
-from langgraph_nappai.format.records import Record, Writes
+from langgraph_nappai.format.records import ROOT, Place, Record, Writes
 
 
 class Hold:
@@ -30,6 +32,7 @@ class Hold:
         self._lease = lease
         self._grant = grant
         self._fence: Fence | None = None
+        self._read_up_to: dict[Place, int] = {}  # the last stamp of each entry that a run has read
 
     def fence(self, log: ThreadLog) -> Fence | None:
         """What a write must carry. This raises if the lock may have passed to another worker."""
@@ -39,8 +42,28 @@ class Hold:
         if self._fence is None:
             before = log.header.fence
             grant = max(self._grant, before.grant + 1 if before else 0)
-            self._fence = Fence(grant, log.stamp, log.head.id if log.head else "")
+            self._fence = Fence(grant, self._lease.id, log.head.id if log.head else "")
         return self._fence
+
+    def note_read(self, log: ThreadLog, ns: str, entry: Entry | None) -> None:
+        """A run goes on from this entry, so what an earlier holder still adds must not count."""
+        self.fence(log)
+        if entry:
+            self._read_up_to[ns, entry.id] = entry.last_stamp
+
+    def fence_stamp(self, log: ThreadLog, ns: str, id: str) -> int:
+        """The stamp up to which earlier holders' writes to a checkpoint count."""
+        return self._read_up_to.get((ns, id), log.stamp)
+
+    def is_valid(self) -> bool:
+        return self._lease is None or self._lease.is_held()
+
+    def voids(self, record: Record) -> bool:
+        return self._fence is not None and self._fence.voids(record)
+
+    def voids_writes(self, log: ThreadLog, entry: Entry) -> bool:
+        fence, stamp = self._fence, self.fence_stamp(log, ROOT, entry.id)
+        return fence is not None and any(_is_late(w, fence.grant, stamp) for w in entry.writes)
 
     def release(self) -> Steps[None]:
         self.just_read = None
@@ -79,6 +102,24 @@ class Locks:
         found = yield from together(map(self._backend.read_leases, groups))
         return {name for leases in found for name in leases}
 
+    def valid_hold(self, thread_id: str) -> Hold | None:
+        hold = self.holds.get(thread_id)
+        return hold if hold and hold.is_valid() else None
+
+    def may_void(self, log: ThreadLog, head: Record) -> Steps[bool]:
+        """Whether a holder that has yet to store its fence may have begun without `head`.
+
+        This may read the thread again, and the answer counts only if `head` is still the latest.
+        """
+        if head.grant is None or not self._backend.is_shared:
+            return False
+        if hold := self.valid_hold(log.thread_id):
+            return hold.voids(head)
+        holder = yield from holder_of(self._backend, log.thread_id)
+        if not (log.header.fence and log.header.fence.holder == holder):
+            yield from log.refresh()  # a whole hold may have passed since `head` was read
+        return holder not in (None, log.header.fence and log.header.fence.holder)
+
     def release(self, hold: Hold) -> Steps[None]:
         try:
             del self.holds[hold.thread_id]
@@ -97,5 +138,8 @@ class Locks:
 
 def unfenced(child: Record, writes: Iterable[Writes]) -> list[Writes]:
     """A checkpoint's writes, less those that reached it too late to count for `child`."""
-    grant, stamp = child.grant or 0, child.fence_stamp
-    return [w for w in writes if w.grant is None or w.grant >= grant or w.stamp <= stamp]
+    return [one for one in writes if not _is_late(one, child.grant or 0, child.fence_stamp)]
+
+
+def _is_late(writes: Writes, grant: int, stamp: int) -> bool:
+    return writes.grant is not None and writes.grant < grant and writes.stamp > stamp

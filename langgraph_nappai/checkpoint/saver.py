@@ -97,6 +97,9 @@ class Saver(BaseCheckpointSaver[Any]):
                 log, entry = yield from self._hooks.refresh(codec, log, entry, bool(runtime))
             if runtime:
                 threads.runs.begin(runtime, log, hold)
+            run = threads.runs.find(config["configurable"], thread_id) if hold else None
+            if run and run.hold:
+                run.hold.note_read(log, ns, entry)
             if runtime and entry is None:
                 # Said now, before a node runs; the put that would say it is in the background.
                 if id is not None:

@@ -74,6 +74,7 @@ def store_checkpoint(
     if keep_last:
         hide = yield from retention.beyond_last(log, keep_last, id, not scheduled)
     fence = hold.fence(log) if hold else None
+    fence_stamp = hold.fence_stamp(log, ns, parent_id or "") if hold and fence else 0
     record = Record(
         id,
         parent_id or None,
@@ -87,7 +88,7 @@ def store_checkpoint(
         scheduled,
         thread_metadata,
         fence and fence.grant,
-        fence.stamp if fence else 0,
+        fence_stamp,
     )
     # A run moves its thread up the list as it begins and ends, and once a second in between.
     relists = run is None or not (scheduled or ns) or record.stamp > run.listed_at + 10**6

@@ -32,7 +32,7 @@ class Record(NamedTuple):
     scheduled: bool  # whether a node is due to run
     thread_metadata: Value | None
     grant: int | None = None  # numbers the hold of the thread's lock under which it was stored
-    fence_stamp: int = 0  # the latest stamp that the holder of that lock found
+    fence_stamp: int = 0  # up to which the parent's writes of earlier grants count
 
     def value(self, channel: str) -> Value | None:
         return self.channels.get(channel, (None, None))[1]

@@ -28,6 +28,7 @@ class BranchReader:
         self._session = session
         self._before = before
         self._needs_marks = not guess
+        self._decoded: set[object] = set()
 
     def read(self, count: int) -> Steps[list[tuple[Row, BaseMessage]]]:
         """At least the next `count` messages, oldest first, unless there are no more."""
@@ -38,7 +39,7 @@ class BranchReader:
             self.has_more = len(found) == size
             if found:
                 current = yield from self._without_replaced(found)
-                kept[:0] = self._session.decode(reversed(current))
+                kept[:0] = self._session.decode(reversed(current), self._decoded)
             size = max(count - len(kept), _LEAST_AFTER_A_GAP)
         return kept
 
@@ -52,7 +53,7 @@ class BranchReader:
             self._needs_marks |= rows.is_by_graph(row.id)
             replaced = yield from self._replaced(found)
             if not replaced:
-                return self._session.decode(found)
+                return self._session.decode(found, self._decoded)
             after = rows.id_after(replaced[row.id][1])
         return []
 

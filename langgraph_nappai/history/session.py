@@ -153,13 +153,24 @@ class Session:
         yield from self._backend.clear(self.id, max(now(), latest + 100))
         audit(self._backend, "clear", self.id)
 
-    def decode(self, found: Iterable[Row]) -> list[tuple[Row, BaseMessage]]:
-        decoded = []
-        for row in found:
+    def decode(
+        self, found: Iterable[Row], later: set[object] | None = None
+    ) -> list[tuple[Row, BaseMessage]]:
+        """The messages of rows that come oldest first. `later` is kept from one page to the next.
+
+        Two workers can mirror one message into two rows, and then the later row stands.
+        """
+        decoded, later = [], set() if later is None else later
+        for row in reversed(list(found)):
             try:
-                decoded.append((row, rows.decode(row, self.id)))
+                message = rows.decode(row, self.id)
             except UnreadableMessageError:
                 if not self._skip_unreadable:
                     raise
                 logger.warning("skipped unreadable row %s of session %r", row.id, self.id)
-        return decoded
+                continue
+            key = (row.id.node, message.id) if rows.is_by_graph(row.id) else row.id
+            if key not in later:
+                later.add(key)
+                decoded.append((row, message))
+        return decoded[::-1]

@@ -178,9 +178,10 @@ class Mirror(TranscriptHooks):
     def _try_to_flush(self, thread_id: str, behind: BacklogEntry) -> Steps[StorageError | None]:
         def write(codec: Codec, log: ThreadLog, entry: Entry | None) -> Steps[None]:
             mirror = yield from self._write(codec, log)
+            is_done = True
             if entry and entry.id == behind.writes_after:
-                yield from mirror.push_task_writes(codec, log, entry)
-            if mirror.is_synced(log):
+                is_done = yield from mirror.push_task_writes(codec, log, entry)
+            if is_done and mirror.is_synced(log):
                 self._leave_backlog(thread_id)
 
         def attempt() -> Steps[None]:
@@ -241,7 +242,7 @@ class Mirror(TranscriptHooks):
     def _new_thread_mirror(self, log: ThreadLog) -> Steps[ThreadMirror]:
         transcript = yield from self._open(log.thread_id)
         memory = yield from transcript.identity()
-        mirror = ThreadMirror(transcript, memory, self._key)
+        mirror = ThreadMirror(transcript, memory, self._key, self._threads.locks)
         name, _, position = (log.header.mirrored or "").partition("\t")[0].partition(" ")
         # Format 1 knew a memory by its table's name, which another keyspace's may have too.
         if name == (self._memory._backend.name if self._memory else "other:") != memory:

@@ -30,10 +30,10 @@ _EMPTY = "empty"  # the fingerprint of a transcript without rows
 
 
 class SyncState:
-    def __init__(self, transcript: Transcript, position: str | None) -> None:
+    def __init__(self, transcript: Transcript, note: str | None, position: str | None) -> None:
         self.transcript = transcript
-        self.position = position  # the checkpoint id that the thread's header calls synced
-        self.cursor = position  # the checkpoint that writes are planned up to, which may be later
+        self.note = note  # what the thread's header says of the transcript while this holds
+        self.cursor = position  # the checkpoint that writes are planned up to
         self.digests: dict[str, bytes] = {}  # of that checkpoint's messages, by key and in order
         self.length: int | None = 0  # their number, or None if the next put must compare them all
         self.is_pulled = False  # the graph's state has all that the transcript had when loaded
@@ -69,12 +69,8 @@ class SyncState:
             for mark in marked
             if marks[mark.id].get("witness") in row_ids
         ]
-        self._tracked, placed, key_hashes = {}, [], set()
+        self._tracked, placed = {}, []
         for row, message in self.transcript.decode([*reversed(found), *hidden]):
-            if rows.is_by_graph(row.id):
-                if row.id.node in key_hashes and message.id in self._tracked:
-                    continue  # two workers mirrored one checkpoint at once
-                key_hashes.add(row.id.node)
             message.id = message.id or rows.stand_in_id(row.id)
             mark = marks.get(row.id, {})
             place, follows = mark.get("place", row.id.time), mark.get("witness")
@@ -126,6 +122,9 @@ class SyncState:
 
     def has_row(self, key: str) -> bool:
         return key in self._tracked
+
+    def has_place(self, key: str) -> bool:
+        return key in self._tracked and self._tracked[key].place is not None
 
     def has_seen(self, key: str) -> bool:
         return key in self._tracked or key in self.digests

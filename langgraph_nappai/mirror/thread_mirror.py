@@ -2,19 +2,21 @@
 
 The thread's header holds the *position*: the checkpoint that the transcript is synced with. Row
 ids follow from the checkpoints, so any worker can go on from there, and a repeat does no harm.
+A message that a task wrote can be mirrored ahead of its checkpoint, and then has another row id.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+from langgraph_nappai.checkpoint.locks import Locks
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.reading import as_tuple
 from langgraph_nappai.checkpoint.status import guess_status
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.checkpoint.writing import store_checkpoint
-from langgraph_nappai.core.errors import OutdatedError
+from langgraph_nappai.core.errors import OutdatedError, StorageError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.layout import MIRRORED
@@ -28,16 +30,15 @@ from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
 from langgraph_nappai.mirror.rewind import REPLACES
 from langgraph_nappai.mirror.sync_state import SyncState, is_unchanged
 
-_WITH_WRITES = " +"  # ends a position that includes the messages of the checkpoint's tasks
-
 
 class ThreadMirror:
     """It is cached with the thread's log. `Mirror` lets only one call run at a time."""
 
-    def __init__(self, transcript: Transcript, memory: str, key: str) -> None:
+    def __init__(self, transcript: Transcript, memory: str, key: str, locks: Locks) -> None:
         self.transcript = transcript
         self.memory = memory  # the identity of the chat memory that holds the transcript
         self._key = key
+        self._locks = locks
         self._state: SyncState | None = None
 
     @property
@@ -47,16 +48,17 @@ class ThreadMirror:
     def position(self, log: ThreadLog) -> str | None:
         """None if it was synced with another memory, as this one would then seem cleared."""
         memory, position, _ = _noted(log)
-        return position.removesuffix(_WITH_WRITES) if memory == self.memory else None
+        return position if memory == self.memory else None
 
     def is_synced(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
 
     def save_position(self, log: ThreadLog, position: str) -> Steps[None]:
         fingerprint = self._state.fingerprint() if self._state else ""
-        yield from log.set_note(MIRRORED, f"{self.memory} {position}\t{fingerprint}")
+        note = f"{self.memory} {position}\t{fingerprint}"
+        yield from log.set_note(MIRRORED, note)
         if self._state:
-            self._state.position = position.removesuffix(_WITH_WRITES)
+            self._state.note = note
 
     def plan(self, codec: Codec, log: ThreadLog, put: StoredPut | None) -> Steps[bool]:
         """Prepare the rows for a put that only appends, without reading the older messages."""
@@ -74,6 +76,12 @@ class ThreadMirror:
     def push(self, codec: Codec, log: ThreadLog, put: StoredPut | None) -> Steps[None]:
         """Sync the transcript with the latest checkpoint."""
         while (head := log.head) and not log.gone and (put or not self.is_synced(log)):
+            if not put:
+                may_be_voided = yield from self._locks.may_void(log, head)
+                if log.head is not head or self.is_synced(log):
+                    continue
+                if may_be_voided:  # a row cannot be taken back
+                    raise StorageError(f"the lock on thread {log.thread_id!r} has just passed on")
             state = self._current(log)
             if state is None:
                 state, _ = yield from self._load(codec, log)
@@ -94,20 +102,34 @@ class ThreadMirror:
             yield from self.save_position(log, due[-1].id)
             put = None
 
-    def push_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
-        """Add the messages that tasks wrote after the latest checkpoint, unless it is paused."""
-        if entry.record and entry.id == self.position(log) and guess_status(entry) != "interrupted":
-            state, _ = yield from self._load(codec, log)
-            messages = yield from channel.stored(codec, log, entry.record, self._key)
-            messages = yield from channel.with_task_writes(codec, log, entry, self._key, messages)
-            state.replace(as_items(messages), entry.record.stamp)
-            state.length = None
-            yield from state.send()
-            yield from self.save_position(log, entry.id + _WITH_WRITES)
+    def push_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[bool]:
+        """Add the messages that tasks wrote after the latest checkpoint, unless it is paused.
+
+        Those written under the lock need the lock, as its next holder mirrors them or redoes
+        their tasks. This returns False if they have to wait for that holder.
+        """
+        if guess_status(entry) == "interrupted":
+            return True
+        hold = self._locks.valid_hold(log.thread_id)
+        if hold and hold.voids_writes(log, entry):
+            return False
+        if hold or all(writes.grant is None for writes in entry.writes):
+            yield from self._add_task_writes(codec, log, entry)
+            return True
+        try:
+            hold = yield from self._locks.acquire(log.thread_id, 0)
+        except TimeoutError:
+            return False
+        try:
+            yield from log.refresh()
+            yield from self._add_task_writes(codec, log, entry)
+        finally:
+            yield from self._locks.release(hold)
+        return True
 
     def push_missing(self, messages: list[Any]) -> Steps[None]:
         """Add what the transcript lacks of a thread whose checkpoints have expired."""
-        state, self._state = SyncState(self.transcript, None), None
+        state, self._state = SyncState(self.transcript, None, None), None
         yield from state.load({})
         state.append([item for item in as_items(messages) if not state.has_row(item.key)], 0)
         yield from state.send()
@@ -160,6 +182,19 @@ class ThreadMirror:
         state.cursor, state.is_pulled = record.id, True
         yield from self.save_position(log, record.id)
 
+    def _add_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
+        if not (entry.record and self.is_synced(log) and entry.id == self.position(log)):
+            return
+        state, _ = yield from self._load(codec, log)
+        messages = yield from channel.stored(codec, log, entry.record, self._key)
+        messages = yield from channel.with_task_writes(codec, log, entry, self._key, messages)
+        state.replace(as_items(messages), entry.record.stamp)
+        state.length = None
+        self._state = None  # rows that fail are planned anew, as another worker may go on first
+        yield from state.send()
+        self._state = state
+        yield from self.save_position(log, entry.id)
+
     def _fork(
         self, codec: Codec, log: ThreadLog, record: Record, cursor: str | None
     ) -> Steps[Fork | None]:
@@ -183,20 +218,20 @@ class ThreadMirror:
     def _current(self, log: ThreadLog) -> SyncState | None:
         """What is known of the transcript, unless another worker has written to it since."""
         state = self._state
-        return state if state and state.position == self.position(log) else None
+        return state if state and state.note == log.header.mirrored else None
 
     def _load(self, codec: Codec, log: ThreadLog) -> Steps[tuple[SyncState, list[Any] | None]]:
         """Read the transcript whole. Also return its messages, if they differ from the thread's."""
         old = self._state
         if old is not None:
             yield from old.send()
-        state = SyncState(self.transcript, self.position(log))
+        state = SyncState(self.transcript, log.header.mirrored, self.position(log))
         base = None
-        if state.position:
-            base = yield from log.recall(ROOT, state.position)
+        if state.cursor:
+            base = yield from log.recall(ROOT, state.cursor)
         messages = yield from channel.stored(codec, log, base and base.record, self._key)
-        with_writes = _noted(log)[1].endswith(_WITH_WRITES)
-        if base and with_writes:
+        length = len(messages)
+        if base:
             messages = yield from channel.with_task_writes(codec, log, base, self._key, messages)
         items = as_items(messages)
         known = {item.digest: message for item, message in zip(items, messages, strict=True)}
@@ -205,11 +240,12 @@ class ThreadMirror:
         if memory != self.memory:  # its table was dropped and made again
             self.memory, self._state = memory, None
             return (yield from self._load(codec, log))
+        items[length:] = [item for item in items[length:] if state.has_place(item.key)]
         if old is None and isinstance(self.transcript, ForeignTranscript) and items:
             found = yield from _reapply_changes(state, found, items, known)
         found = loadable(found, codec.inner.dumps_typed)
         state.adopt(items)
-        state.length = None if with_writes else state.length
+        state.length = None if len(items) > length else state.length
         self._state = state
         log.grew()
         usable = repaired(found)

@@ -34,7 +34,7 @@ class Fence(NamedTuple):
     """What the holder of a thread's lock found, so that an earlier holder cannot add to it."""
 
     grant: int  # greater for each holder than for the one before
-    stamp: int
+    holder: str  # its id in the lock's queue
     head_id: str
 
     def voids(self, record: Record) -> bool:
@@ -79,8 +79,8 @@ class ThreadHeader:
             elif part.startswith(UPDATE):
                 self.updates = self.updates | {part: (at, note)}
             elif part == FENCE:
-                grant, stamp, head_id = note.split(" ", 2)
-                self.fence = Fence(int(grant), int(stamp), head_id)
+                grant, holder, head_id = note.split(" ", 2)
+                self.fence = Fence(int(grant), holder, head_id)
             elif part.startswith(CHILD) and part[1:] not in self.namespaces:
                 self.namespaces += (part[1:],)
 
