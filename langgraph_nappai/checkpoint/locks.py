@@ -48,11 +48,12 @@ class Hold:
     def note_read(self, log: ThreadLog, ns: str, entry: Entry | None) -> None:
         """A run goes on from this entry, so what an earlier holder still adds must not count."""
         self.fence(log)
-        if entry:
+        is_fork = entry and ns == ROOT and log.head and entry.id < log.head.id
+        if entry and not is_fork:
             self._read_up_to[ns, entry.id] = entry.last_stamp
 
     def fence_stamp(self, log: ThreadLog, ns: str, id: str) -> int:
-        """The stamp up to which earlier holders' writes to a checkpoint count."""
+        """The stamp up to which earlier holders' rows count for a child of this checkpoint."""
         return self._read_up_to.get((ns, id), log.stamp)
 
     def is_valid(self) -> bool:
@@ -141,5 +142,16 @@ def unfenced(child: Record, writes: Iterable[Writes]) -> list[Writes]:
     return [one for one in writes if not _is_late(one, child.grant or 0, child.fence_stamp)]
 
 
-def _is_late(writes: Writes, grant: int, stamp: int) -> bool:
-    return writes.grant is not None and writes.grant < grant and writes.stamp > stamp
+def unfenced_records(newest_first: Iterable[Record]) -> list[Record]:
+    """Less those that a later holder began without. The header has only the latest fence."""
+    kept, fences = list[Record](), dict[int, int]()
+    for record in newest_first:
+        if not any(_is_late(record, *fence) for fence in fences.items()):
+            kept.append(record)
+            if record.grant:
+                fences[record.grant] = record.fence_stamp
+    return kept
+
+
+def _is_late(row: Record | Writes, grant: int, stamp: int) -> bool:
+    return row.grant is not None and row.grant < grant and row.stamp > stamp

@@ -32,7 +32,7 @@ class Record(NamedTuple):
     scheduled: bool  # whether a node is due to run
     thread_metadata: Value | None
     grant: int | None = None  # numbers the hold of the thread's lock under which it was stored
-    fence_stamp: int = 0  # up to which the parent's writes of earlier grants count
+    fence_stamp: int = 0  # rows of earlier grants with a later stamp came too late for it
 
     def value(self, channel: str) -> Value | None:
         return self.channels.get(channel, (None, None))[1]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from langgraph_nappai.checkpoint.locks import Locks
+from langgraph_nappai.checkpoint.locks import Locks, unfenced_records
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.reading import as_tuple
@@ -267,13 +267,13 @@ def _is_same(items: list[Item], others: list[Item]) -> bool:
 def _records_after(log: ThreadLog, cursor: str | None, head: Record) -> Steps[list[Record]]:
     """Oldest first. Those that `keep_last` has hidden stay whole until the transcript has them."""
     entries = yield from log.scan_cached(ROOT, top=head.id, bottom=cursor or "")
-    records = [
+    records = unfenced_records(
         entry.record
-        for entry in reversed(entries)
+        for entry in entries
         if entry.record and not entry.void
         if cursor or not (entry.hidden and entry.record.delta_depths)
-    ]
-    return records or [head]
+    )
+    return records[::-1] or [head]
 
 
 def _reapply_changes(

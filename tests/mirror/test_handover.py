@@ -13,6 +13,7 @@ from langgraph_nappai.core.steps import run
 from langgraph_nappai.format.layout import MIRRORED, RECORD
 from langgraph_nappai.mirror import backlog
 from tests.support.graphs import said, say, texts, thread
+from tests.support.outage import Outage
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +127,37 @@ def test_a_checkpoint_that_lands_after_the_handover_is_not_mirrored(worker, memo
         side_by_side(new, a=answer).invoke(None, thread(), durability="sync")
     old.flush()
     assert_conversation(worker, memory, ["one", "in time"])
+
+
+def test_a_voided_checkpoint_stays_out_of_a_transcript_that_is_two_holders_behind(worker, memory):
+    old, answered = worker(), []
+    graph = side_by_side(old, a=lambda: answered.append(True) or ("ai", "late"))
+    slow = timing_out(old._threads.backend, lambda changes: bool(answered))
+    with slow as land, old.lock("t"), pytest.raises(StorageError):
+        say(graph, "one", durability="sync")
+    new = worker()
+    graph = side_by_side(new, a=lambda: ("ai", "in time"))
+    with Outage(memory)():
+        for given in (None, {"messages": ["more"]}):
+            with new.lock("t"):
+                graph.invoke(given, thread(), durability="sync")
+            land()
+    worker().get_tuple(thread())
+    assert_conversation(worker, memory, ["one", "in time", "more", "in time"])
+
+
+def test_a_turn_that_a_fork_replaced_during_an_outage_is_still_mirrored(worker, memory):
+    saver = worker()
+    graph = side_by_side(saver, a=lambda: ("ai", "a"))
+    say(graph, "one")
+    first = graph.get_state(thread()).config
+    with Outage(memory)():
+        for text, config in [("two", thread()), ("edited", first)]:
+            with saver.lock("t"):
+                say(graph, text, config)
+    worker().get_tuple(thread())
+    assert texts(memory("t").messages) == ["one", "a", "two", "a", "edited", "a"]
+    assert texts(memory("t").page()) == ["one", "a", "edited", "a"]
 
 
 @pytest.mark.parametrize("first", [("ai", "a"), AIMessage("a", id="a")], ids=["pair", "with id"])
