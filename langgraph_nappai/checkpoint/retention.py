@@ -130,8 +130,8 @@ def _drop(log: ThreadLog, removal: Removal, spare_from: str | None) -> Steps[Non
         dropped[ns] = [entry for entry in entries if entry.id in going]
         kept[ns] = [entry for entry in entries if entry.id not in going]
     # Stamped as the announcement was, these leave alone whatever a writer has sent again since.
-    at = removal.at
-    changes = [Delete(at, CHUNKS + chain) for chain in _chains(dropped) - _chains(kept)]
+    at, unused_chains = removal.at, _chains(dropped) - _chains(kept)
+    changes = [Delete(at, CHUNKS + chain) for chain in unused_chains]
     for ns in sorted(thread, key=len, reverse=True):  # a caller is the only way to its calls
         # Tombstones that are open at the old end merge into one; single ones pile up.
         oldest_kept = kept[ns][-1].id if kept[ns] else HEADER
@@ -141,6 +141,7 @@ def _drop(log: ThreadLog, removal: Removal, spare_from: str | None) -> Steps[Non
             changes.append(Delete(at, CHECKPOINTS + ns, below[0], and_below=True))
     if changes:
         yield from log.cut(changes)
+        log.chunks.discard(unused_chains)
         unused = index.all_entries(log.thread_id, dropped) - index.run_entries(log.thread_id, kept)
         yield from log.backend.write_index(at, 0, [], list(unused))
     yield from log.refresh()

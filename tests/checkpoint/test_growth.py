@@ -50,16 +50,9 @@ MISSES = {
     "test_keep_last_adds_at_most_two_requests_a_turn[subgraph_with_memory]": "3 requests",
     "test_the_budgets_hold_under_all_settings[ram-deep_agent-exit-plain]": "20.2 KB",
     "test_a_fresh_worker_for_each_turn_stores_no_more[send_the_state-cassandra]": "21 KB",
-} | {
-    f"test_keep_last_frees_what_no_kept_checkpoint_needs[{shape}-ram]": f"{kilobytes} KB"
-    for shape, kilobytes in {
-        "pydantic_state": 144,
-        "dataclass_state": 144,
-        "two_lists_without_reducer": 173,
-        "edit_in_the_middle": 298,
-        "subgraph_with_memory": 480,
-        "functional": 874,
-    }.items()
+    # Each keeps the chat in two channels, and RAM holds a channel's rows and a joined copy.
+    "test_keep_last_frees_what_no_kept_checkpoint_needs[subgraph_with_memory-ram]": "480 KB",
+    "test_keep_last_frees_what_no_kept_checkpoint_needs[functional-ram]": "820 KB",
 }
 
 
@@ -214,7 +207,7 @@ def test_a_cold_read_of_the_checkpoint_is_short(on_cassandra, shape, turns, prod
 
 
 @pytest.mark.parametrize("make_saver", ["ram", "sqlite"], indirect=True)
-@pytest.mark.parametrize("shape", quick(ALL, "sliding_window"))
+@pytest.mark.parametrize("shape", quick(ALL, "sliding_window", "edit_in_the_middle"))
 def test_keep_last_frees_what_no_kept_checkpoint_needs(store, shape):
     make_worker, cost = store
     saver, beyond_the_state = make_worker(keep_last=2), []

@@ -71,6 +71,12 @@ class ChunkCache:
                 del self.stored[branch]
             self._weigh()
 
+    def discard(self, chains: Iterable[str]) -> None:
+        with self._guard:
+            for chain in chains:
+                self._branches.pop(chain, None)
+            self._weigh()
+
     def load(self, tips: list[Tip], cipher: Cipher, thorough: bool) -> Steps[list[Tip]]:
         """Read the chains up to these tips, and return the tips that could not be reached."""
         tips = self._link(tips, {}, cipher)
