@@ -30,12 +30,12 @@ from langgraph_nappai.core.steps import DONE, Steps, outcome, retrying, run, tog
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
-from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, BacklogEntry
 from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript, call
-from langgraph_nappai.mirror.thread_mirror import ThreadMirror
+from langgraph_nappai.mirror.thread_mirror import HandoverError, ThreadMirror
 
 logger = logging.getLogger("langgraph_nappai")
 
@@ -121,11 +121,15 @@ class Mirror(TranscriptHooks):
         record = entry and entry.record
 
         def push_and_pull() -> Steps[None]:
-            mirror = yield from self._write(codec, log)
-            # A run needs the whole transcript in any case, to tell which messages are new.
-            is_untouched = False if starts_run else (yield from mirror.is_untouched(log))
-            if not (is_untouched or log.gone) and log.head is record:
-                yield from mirror.pull(codec, self._threads, log, entry)
+            with suppress(HandoverError):  # the lock's new holder will see to the transcript
+                mirror = yield from self._write(codec, log)
+                # A run needs the whole transcript in any case, to tell which messages are new.
+                is_untouched = False if starts_run else (yield from mirror.is_untouched(log))
+                if not (is_untouched or log.gone) and log.head is record:
+                    yield from mirror.pull(codec, self._threads, log, entry)
+                has_row_ids = isinstance(mirror.transcript, Session)
+                if starts_run and has_row_ids and entry and log.head is record:
+                    yield from mirror.push_task_writes(codec, log, entry)
 
         if entry is None:  # a failure must be raised, or the thread would start empty
             yield from self._exclusively(log.thread_id, push_and_pull())
@@ -178,10 +182,9 @@ class Mirror(TranscriptHooks):
     def _try_to_flush(self, thread_id: str, behind: BacklogEntry) -> Steps[StorageError | None]:
         def write(codec: Codec, log: ThreadLog, entry: Entry | None) -> Steps[None]:
             mirror = yield from self._write(codec, log)
-            is_done = True
             if entry and entry.id == behind.writes_after:
-                is_done = yield from mirror.push_task_writes(codec, log, entry)
-            if is_done and mirror.is_synced(log):
+                yield from mirror.push_task_writes(codec, log, entry)
+            if mirror.is_synced(log):
                 self._leave_backlog(thread_id)
 
         def attempt() -> Steps[None]:

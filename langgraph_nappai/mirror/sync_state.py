@@ -39,6 +39,7 @@ class SyncState:
         self.is_pulled = False  # the graph's state has all that the transcript had when loaded
         self.pull_postponed_at: object = None  # the checkpoint at which a pull last had to wait
         self._tracked: dict[str, TrackedRow] = {}
+        self._ahead: set[str] = set()  # the keys of messages that only a task's writes have
         self._newest: Row | None = None
         self._newest_mark: Row | None = None
         self._expected: dict[UUID, int] = {}  # the write times that `has_changed` should find
@@ -85,12 +86,22 @@ class SyncState:
                 placed.append((place, item or mark.get("raw") or message))
         return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
-    def adopt(self, items: list[Item]) -> None:
-        """Take these as the messages that the transcript was last synced with."""
+    def adopt(self, items: list[Item], ahead: int = 0) -> None:
+        """Take these as the messages last synced, of which `ahead` are in no checkpoint yet."""
         self.digests = {
             item.key: item.digest for item in items if not self._is_unwritten_fallback(item.key)
         }
-        self.length = len(items) if len(self.digests) == len(items) else None
+        self.length = len(items) if len(self.digests) == len(items) and not ahead else None
+        self._ahead = {item.key for item in items[len(items) - ahead :]}
+
+    def note_cleared(self, keys: list[str]) -> None:
+        """These messages were synced before, so those without a row must not get a new one."""
+        for key in keys:
+            if not (self.has_seen(key) or self._is_unwritten_fallback(key)):
+                self.digests[key], self.is_pulled = b"", False
+
+    def is_cleared(self) -> bool:
+        return bool(self.digests) and not any(map(self.has_row, self.digests))
 
     def has_changed(self) -> Steps[bool]:
         """Whether another writer has been here. Each change rewrites the newest row or adds one."""
@@ -139,7 +150,11 @@ class SyncState:
         """Plan the writes for any change. Rows that the graph has never seen are left alone."""
         state = {item.key: item.digest for item in items}
         self._follow_new_ids(items, state)
-        switched = []
+        # What a task wrote in a step that was abandoned is a branch that the graph has left.
+        left = (key for key in self._tracked if key in self._ahead and key not in state)
+        if not fork and (first := next(left, None)):
+            fork = Fork(first, [])
+        switched, self._ahead = [], set()
         if fork:
             rest = (row for key, row in self._tracked.items() if key not in self.digests)
             switched = switch(self._tracked, fork, {row.row_id for row in rest if row.place})

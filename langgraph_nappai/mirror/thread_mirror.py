@@ -2,7 +2,8 @@
 
 The thread's header holds the *position*: the checkpoint that the transcript is synced with. Row
 ids follow from the checkpoints, so any worker can go on from there, and a repeat does no harm.
-A message that a task wrote can be mirrored ahead of its checkpoint, and then has another row id.
+A message that a task wrote can be mirrored ahead of its checkpoint, under another row id. So a run
+that begins after such a task does the same first, and gets the same row as the run before it.
 """
 
 from __future__ import annotations
@@ -29,6 +30,13 @@ from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
 from langgraph_nappai.mirror.rewind import REPLACES
 from langgraph_nappai.mirror.sync_state import SyncState, is_unchanged
+
+
+class HandoverError(StorageError):
+    """What a new holder of the lock may yet void must wait, as a row cannot be taken back."""
+
+    def __init__(self, thread_id: str) -> None:
+        super().__init__(f"the lock on thread {thread_id!r} has just passed to another worker")
 
 
 class ThreadMirror:
@@ -80,8 +88,8 @@ class ThreadMirror:
                 may_be_voided = yield from self._locks.may_void(log, head)
                 if log.head is not head or self.is_synced(log):
                     continue
-                if may_be_voided:  # a row cannot be taken back
-                    raise StorageError(f"the lock on thread {log.thread_id!r} has just passed on")
+                if may_be_voided:
+                    raise HandoverError(log.thread_id)
             state = self._current(log)
             if state is None:
                 state, _ = yield from self._load(codec, log)
@@ -96,36 +104,43 @@ class ThreadMirror:
                 if record.id != state.cursor:
                     messages = yield from channel.stored(codec, log, record, self._key)
                     fork = yield from self._fork(codec, log, record, state.cursor)
+                    if fork and _is_sibling(log, record, state.cursor):
+                        state.note_cleared(fork.after)  # a pull may have crossed a live run
                     state.replace(as_items(messages), record.stamp, fork)
                     state.cursor = record.id
                     yield from state.send()
             yield from self.save_position(log, due[-1].id)
             put = None
 
-    def push_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[bool]:
+    def push_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
         """Add the messages that tasks wrote after the latest checkpoint, unless it is paused.
 
-        Those written under the lock need the lock, as its next holder mirrors them or redoes
-        their tasks. This returns False if they have to wait for that holder.
+        Those that were written under the lock are added only under the lock.
         """
-        if guess_status(entry) == "interrupted":
-            return True
-        hold = self._locks.valid_hold(log.thread_id)
-        if hold and hold.voids_writes(log, entry):
-            return False
-        if hold or all(writes.grant is None for writes in entry.writes):
-            yield from self._add_task_writes(codec, log, entry)
-            return True
-        try:
+        record, hold = entry.record, self._locks.valid_hold(log.thread_id)
+        if not (record and entry.writes) or guess_status(entry) == "interrupted":
+            return
+        stored = yield from channel.stored(codec, log, record, self._key)
+        messages = yield from channel.with_task_writes(codec, log, entry, self._key, stored)
+        if len(messages) == len(stored) or (hold and hold.voids_writes(log, entry)):
+            return
+        state = self._current(log)
+        if state is None or (yield from state.has_changed()):
+            state, _ = yield from self._load(codec, log)
+        items = as_items(messages)
+        if state.is_cleared() or all(state.has_place(item.key) for item in items[len(stored) :]):
+            return
+        adding = self._add_ahead(log, record, state, items, len(items) - len(stored))
+        if hold or not any(writes.grant for writes in entry.writes):
+            return (yield from adding)
+        try:  # another holder may have begun without these writes, and be redoing their tasks
             hold = yield from self._locks.acquire(log.thread_id, 0)
         except TimeoutError:
-            return False
+            raise HandoverError(log.thread_id) from None
         try:
-            yield from log.refresh()
-            yield from self._add_task_writes(codec, log, entry)
+            yield from adding
         finally:
             yield from self._locks.release(hold)
-        return True
 
     def push_missing(self, messages: list[Any]) -> Steps[None]:
         """Add what the transcript lacks of a thread whose checkpoints have expired."""
@@ -182,18 +197,20 @@ class ThreadMirror:
         state.cursor, state.is_pulled = record.id, True
         yield from self.save_position(log, record.id)
 
-    def _add_task_writes(self, codec: Codec, log: ThreadLog, entry: Entry) -> Steps[None]:
-        if not (entry.record and self.is_synced(log) and entry.id == self.position(log)):
+    def _add_ahead(
+        self, log: ThreadLog, record: Record, state: SyncState, items: list[Item], ahead: int
+    ) -> Steps[None]:
+        yield from log.refresh()
+        if not (log.head and log.head.id == record.id == state.cursor):
             return
-        state, _ = yield from self._load(codec, log)
-        messages = yield from channel.stored(codec, log, entry.record, self._key)
-        messages = yield from channel.with_task_writes(codec, log, entry, self._key, messages)
-        state.replace(as_items(messages), entry.record.stamp)
-        state.length = None
-        self._state = None  # rows that fail are planned anew, as another worker may go on first
+        if state is not self._current(log):
+            raise OutdatedError(f"the transcript of thread {log.thread_id!r} keeps changing")
+        state.replace(items, record.stamp)
+        state.adopt(items, ahead)
+        self._state = None  # rows that fail are planned anew, as the thread may go on first
         yield from state.send()
         self._state = state
-        yield from self.save_position(log, entry.id)
+        yield from self.save_position(log, record.id)
 
     def _fork(
         self, codec: Codec, log: ThreadLog, record: Record, cursor: str | None
@@ -244,8 +261,7 @@ class ThreadMirror:
         if old is None and isinstance(self.transcript, ForeignTranscript) and items:
             found = yield from _reapply_changes(state, found, items, known)
         found = loadable(found, codec.inner.dumps_typed)
-        state.adopt(items)
-        state.length = None if len(items) > length else state.length
+        state.adopt(items, ahead=len(items) - length)
         self._state = state
         log.grew()
         usable = repaired(found)
@@ -258,6 +274,11 @@ def _noted(log: ThreadLog) -> tuple[str, str, str]:
     memory, _, rest = (log.header.mirrored or "").partition(" ")
     position, _, fingerprint = rest.partition("\t")
     return memory, position, fingerprint
+
+
+def _is_sibling(log: ThreadLog, record: Record, other_id: str | None) -> bool:
+    other = log.entries.get(ROOT, other_id or "")
+    return bool(other and other.record and other.record.parent_id == record.parent_id)
 
 
 def _is_same(items: list[Item], others: list[Item]) -> bool:

@@ -11,9 +11,13 @@ from langgraph_nappai import InMemoryChatMemory, StorageError
 from langgraph_nappai.checkpoint import lease
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.format.layout import MIRRORED, RECORD
+from langgraph_nappai.history import rows
+from langgraph_nappai.history.backend import Change
 from langgraph_nappai.mirror import backlog
 from tests.support.graphs import said, say, texts, thread
 from tests.support.outage import Outage
+
+FIRST = [("ai", "a"), AIMessage("a", id="a")]
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +164,7 @@ def test_a_turn_that_a_fork_replaced_during_an_outage_is_still_mirrored(worker, 
     assert texts(memory("t").page()) == ["one", "a", "edited", "a"]
 
 
-@pytest.mark.parametrize("first", [("ai", "a"), AIMessage("a", id="a")], ids=["pair", "with id"])
+@pytest.mark.parametrize("first", FIRST, ids=["pair", "with id"])
 @pytest.mark.parametrize("lock", ["released", "lost", "never taken"])
 def test_a_finished_tasks_message_is_mirrored_once(worker, memory, monkeypatch, lock, first):
     monkeypatch.setattr(lease, "LEASE", 3)
@@ -215,11 +219,23 @@ def test_a_tasks_message_is_mirrored_once_the_lock_is_free(worker, memory):
     with old.lock("t"):
         stop_halfway(old, ("ai", "a"))
     with worker().lock("t"):
-        old.flush()
+        with pytest.raises(StorageError, match="passed to another worker"):
+            old.flush()
         assert texts(memory("t").messages) == ["one"]
     old.flush()
     assert texts(memory("t").messages) == ["one", "a"]
-    assert not old.get_thread("t").locked
+
+
+def test_a_reader_leaves_the_transcript_to_a_new_holder(worker, memory):
+    old, reader = worker(), worker()
+    say(side_by_side(old, a=lambda: ("ai", "a")), "one")
+    with Outage(memory)(), old.lock("t"):
+        say(side_by_side(old, a=lambda: ("ai", "a")), "more")
+    with worker().lock("t"):
+        assert said(side_by_side(reader, a=str)) == ["one", "a", "more", "a"]
+        reader.close()
+    old.flush()
+    assert_conversation(worker, memory, ["one", "a", "more", "a"])
 
 
 def test_a_reader_mirrors_what_the_present_holder_has_stored(worker, memory):
@@ -236,16 +252,64 @@ def test_a_reader_mirrors_what_the_present_holder_has_stored(worker, memory):
     assert_conversation(worker, memory, ["one", "a"])
 
 
-def test_a_row_that_lands_after_another_worker_wrote_its_message_is_read_once(worker, memory):
+@pytest.mark.parametrize("first", FIRST, ids=["pair", "with id"])
+@pytest.mark.parametrize("goes_on", ["resumed", "with a new message"])
+def test_a_tasks_row_that_lands_after_the_next_turn_changes_nothing(worker, memory, first, goes_on):
     old = worker()
-    stop_halfway(old, AIMessage("a", id="a"))
+    stop_halfway(old, first)
     with timing_out(memory._backend, lambda change: True) as land, pytest.raises(StorageError):
         old.flush()
-    resume(worker(), lambda: None)
+    if goes_on == "resumed":
+        resume(worker(), lambda: None)
+        expected = ["one", "a", "b"]
+    else:
+        say(side_by_side(worker(), a=lambda: ("ai", "c")), "instead")
+        expected = ["one", "instead", "c"]
     land()
     old.flush()
-    assert len(run(memory("t")._session.rows())) == 4
-    assert_conversation(worker, memory, ["one", "a", "b"])
+    assert texts(memory("t").messages).count("a") == 1
+    assert texts(memory("t").page()) == said(side_by_side(worker(), a=str)) == expected
+
+
+def test_a_message_that_has_two_rows_is_read_once(worker, memory):
+    say(side_by_side(worker(), a=lambda: ("ai", "a")), "one")
+    session = memory("t")._session
+    row, _ = run(session.rows())
+    earlier = rows.row_id(row.id.time - 1, rows.BY_GRAPH << 48 | row.id.node)
+    run(session.write(Change([row._replace(id=earlier)])))
+    assert len(run(session.rows())) == 3
+    assert_conversation(worker, memory, ["one", "a"])
+
+
+def test_a_step_that_is_replayed_shows_its_messages_once(worker, memory):
+    saver = worker()
+    stop_halfway(saver, ("ai", "a"))
+    saver.flush()
+    graph = side_by_side(saver, a=lambda: ("ai", "a"), b=lambda: ("ai", "b"))
+    graph.invoke(None, graph.get_state(thread()).config)
+    assert texts(memory("t").page()) == texts(memory("t").recent()) == ["one", "a", "b"]
+
+
+def test_a_clear_just_after_a_run_stopped_leaves_nothing(worker, memory):
+    saver = worker()
+    stop_halfway(saver, ("ai", "a"))
+    memory("t").clear()
+    saver.flush()
+    assert_conversation(worker, memory, [])
+
+
+def test_a_clear_in_mid_run_is_not_undone_by_a_reader(worker, memory):
+    def answer():
+        memory("t").clear()
+        worker().get_tuple(thread())
+        return "ai", "after the clear"
+
+    saver = worker()
+    say(side_by_side(saver, a=lambda: ("ai", "a secret")), "one")
+    say(side_by_side(saver, a=answer), "more", durability="sync")
+    left = texts(memory("t").messages)
+    assert left in ([], ["after the clear"])
+    assert_conversation(worker, memory, left)
 
 
 def test_a_row_that_failed_is_not_sent_again_after_another_worker_went_on(worker, memory):
