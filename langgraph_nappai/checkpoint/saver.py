@@ -107,7 +107,10 @@ class Saver(BaseCheckpointSaver[Any]):
                 threads.check_room(thread_id)
             if entry is None:
                 return None
-            return (yield from reading.as_tuple(log.codec(self.serde), log, ns, entry))
+            found = yield from reading.as_tuple(log.codec(self.serde), log, ns, entry)
+            if runtime and not log.chunks.stored:  # a task may write before the run's first put
+                yield from writing.build_on(log.codec(self.serde), log, ns, entry.id)
+            return found
 
         return retrying(attempt)
 

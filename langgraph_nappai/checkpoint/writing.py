@@ -128,16 +128,24 @@ def store_writes(codec: Codec, log: ThreadLog, request: WritesRequest) -> Steps[
     yield from log.add_writes(ns, id, batch, codec.cipher, run is not None, listing)
 
 
-def _parent(codec: Codec, log: ThreadLog, put: PutRequest, parent_id: str) -> Steps[Record | None]:
+def build_on(codec: Codec, log: ThreadLog, ns: str, id: str) -> Steps[Record | None]:
+    """Let new values share the chunks of this checkpoint, and return it, if it is visible."""
     generation = log.chunks.generation
-    entry = yield from log.recall(put.ns, parent_id)
-    parent, id = entry and entry.visible, put.checkpoint["id"]
+    entry = yield from log.recall(ns, id)
+    record = entry and entry.visible
+    if record:
+        yield from log.share(record.values(), codec.cipher, generation)
+    return record
+
+
+def _parent(codec: Codec, log: ThreadLog, put: PutRequest, parent_id: str) -> Steps[Record | None]:
+    parent = yield from build_on(codec, log, put.ns, parent_id)
+    id = put.checkpoint["id"]
     if parent is None:
         _check_orphan(log, put, parent_id)
         return None
     if id <= parent_id and ids.is_time_ordered(id) and ids.is_time_ordered(parent_id):
         raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
-    yield from log.share(parent.values(), codec.cipher, generation)
     return parent
 
 

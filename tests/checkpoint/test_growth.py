@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sqlite3
+import time
 
 import pytest
 from langchain_core.messages import BaseMessage
@@ -11,6 +12,9 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_nappai import InMemoryCheckpointer
+from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
+from langgraph_nappai.checkpoint.log import batcher
+from langgraph_nappai.mirror import backlog
 from tests.support.graphs import thread
 from tests.support.memory import held_by
 from tests.support.more_shapes import MORE_SHAPES
@@ -47,9 +51,7 @@ WEEK = 7 * 86400
 QUICK = ALL.keys() - {"deep_agent", "deep_agent_with_files", "swarm", "dataclass_state"}
 # The cases that miss their budget, each with what it measures.
 MISSES = {
-    "test_keep_last_adds_at_most_two_requests_a_turn[subgraph_with_memory]": "3 requests",
     "test_the_budgets_hold_under_all_settings[ram-deep_agent-exit-plain]": "20.2 KB",
-    "test_a_fresh_worker_for_each_turn_stores_no_more[send_the_state-cassandra]": "21 KB",
     # Each keeps the chat in two channels, and RAM holds a channel's rows and a joined copy.
     "test_keep_last_frees_what_no_kept_checkpoint_needs[subgraph_with_memory-ram]": "480 KB",
     "test_keep_last_frees_what_no_kept_checkpoint_needs[functional-ram]": "820 KB",
@@ -175,6 +177,23 @@ def test_a_fresh_worker_for_each_turn_stores_no_more(store, shape):
     check_late_turn(store, shape, fresh=True)
 
 
+@pytest.mark.parametrize("make_saver", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("shape", ["nested_subgraphs", "send_the_state"])
+def test_a_fresh_workers_task_shares_the_state_before_its_first_put(store, shape, monkeypatch):
+    make_worker, cost = store
+    talk(shape, make_worker(), range(25))
+    saver, before = make_worker(), cost()
+    put = saver.put
+
+    def late_if_first(config, checkpoint, metadata, versions):
+        time.sleep(0.3 * (metadata["source"] == "input" and not metadata["parents"]))
+        return put(config, checkpoint, metadata, versions)
+
+    monkeypatch.setattr(saver, "put", late_if_first)
+    talk(shape, saver, [25], durability="async")
+    assert (cost() - before) / 1000 <= KILOBYTES[shape]
+
+
 def cold_read(on_cassandra, shape, turns, production):
     """The requests that a new worker makes for the latest state, and that state's size."""
     options = {"ttl": WEEK} if production else {}
@@ -226,11 +245,21 @@ def requests_a_turn(shape, saver, turns, lock=False):
     return len(requests) / turns
 
 
+@pytest.fixture
+def on_time(monkeypatch):
+    """A turn that a busy machine holds up checks its thread more often, and batches less."""
+    monkeypatch.setattr(CassandraBackend, "header_validity", 2)
+    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
+    monkeypatch.setattr(backlog, "FIRST_PAUSE", 600)
+
+
+@pytest.mark.usefixtures("on_time")
 def test_the_production_turn_takes_at_most_14_requests(on_cassandra):
     saver = on_cassandra.saver(history=on_cassandra.memory(), ttl=WEEK)
     assert requests_a_turn("agent", saver, 15, lock=True) <= 14
 
 
+@pytest.mark.usefixtures("on_time")
 @pytest.mark.parametrize("shape", quick(["agent", "supervisor", "subgraph_with_memory"], "agent"))
 def test_keep_last_adds_at_most_two_requests_a_turn(on_cassandra, shape):
     keeping_all = requests_a_turn(shape, on_cassandra.saver(), 30)
