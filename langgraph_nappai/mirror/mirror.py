@@ -30,7 +30,7 @@ from langgraph_nappai.core.steps import DONE, Steps, outcome, retrying, run, tog
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
-from langgraph_nappai.history.session import Session, Transcript
+from langgraph_nappai.history.session import Transcript
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, BacklogEntry
 from langgraph_nappai.mirror.channel import StoredPut
@@ -127,8 +127,7 @@ class Mirror(TranscriptHooks):
                 is_untouched = False if starts_run else (yield from mirror.is_untouched(log))
                 if not (is_untouched or log.gone) and log.head is record:
                     yield from mirror.pull(codec, self._threads, log, entry)
-                has_row_ids = isinstance(mirror.transcript, Session)
-                if starts_run and has_row_ids and entry and log.head is record:
+                if starts_run and entry and log.head is record and mirror.has_announced_rows(log):
                     yield from mirror.push_task_writes(codec, log, entry)
 
         if entry is None:  # a failure must be raised, or the thread would start empty

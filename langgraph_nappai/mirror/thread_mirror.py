@@ -2,8 +2,8 @@
 
 The thread's header holds the *position*: the checkpoint that the transcript is synced with. Row
 ids follow from the checkpoints, so any worker can go on from there, and a repeat does no harm.
-A message that a task wrote can be mirrored ahead of its checkpoint, under another row id. So a run
-that begins after such a task does the same first, and gets the same row as the run before it.
+A message that a task wrote can be mirrored ahead of its checkpoint, under another row id. That is
+announced in the header, so that the next run writes the same rows if they have yet to land.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
 from langgraph_nappai.mirror.rewind import REPLACES
 from langgraph_nappai.mirror.sync_state import SyncState, is_unchanged
+
+_ANNOUNCED = "ahead"  # in place of a fingerprint, while the rows of task writes are on their way
 
 
 class HandoverError(StorageError):
@@ -61,8 +63,12 @@ class ThreadMirror:
     def is_synced(self, log: ThreadLog) -> bool:
         return log.head is None or self.position(log) == log.head.id
 
-    def save_position(self, log: ThreadLog, position: str) -> Steps[None]:
-        fingerprint = self._state.fingerprint() if self._state else ""
+    def has_announced_rows(self, log: ThreadLog) -> bool:
+        """A foreign history has no row ids, so writing its rows again would double them."""
+        return _noted(log)[2] == _ANNOUNCED and isinstance(self.transcript, Session)
+
+    def save_position(self, log: ThreadLog, position: str, fingerprint: str = "") -> Steps[None]:
+        fingerprint = self._state.fingerprint() if self._state else fingerprint
         note = f"{self.memory} {position}\t{fingerprint}"
         yield from log.set_note(MIRRORED, note)
         if self._state:
@@ -152,9 +158,9 @@ class ThreadMirror:
     def is_untouched(self, log: ThreadLog) -> Steps[bool]:
         """Whether a look at the thread can do without reading its transcript whole."""
         _, _, fingerprint = _noted(log)
-        if self._current(log) or not (fingerprint and log.head and self.is_synced(log)):
+        if self._current(log) or not (log.head and self.is_synced(log)):
             return False
-        if not isinstance(self.transcript, Session):
+        if fingerprint in ("", _ANNOUNCED) or not isinstance(self.transcript, Session):
             return False
         return (yield from is_unchanged(self.transcript, fingerprint))
 
@@ -208,6 +214,7 @@ class ThreadMirror:
         state.replace(items, record.stamp)
         state.adopt(items, ahead)
         self._state = None  # rows that fail are planned anew, as the thread may go on first
+        yield from self.save_position(log, record.id, _ANNOUNCED)
         yield from state.send()
         self._state = state
         yield from self.save_position(log, record.id)

@@ -179,7 +179,8 @@ def test_a_finished_tasks_message_is_mirrored_once(worker, memory, monkeypatch, 
         raise StorageError("the database is down")
 
     def flush():
-        old.flush()
+        with contextlib.nullcontext() if lock == "never taken" else pytest.raises(StorageError):
+            old.flush()
         threading.Event().wait(new._threads.backend.header_validity)
 
     with taken:
@@ -271,6 +272,12 @@ def test_a_tasks_row_that_lands_after_the_next_turn_changes_nothing(worker, memo
     assert texts(memory("t").page()) == said(side_by_side(worker(), a=str)) == expected
 
 
+def test_a_new_message_drops_what_a_dead_workers_task_wrote(worker, memory):
+    stop_halfway(worker(), ("ai", "a"))
+    say(side_by_side(worker(), a=lambda: ("ai", "c")), "instead")
+    assert_conversation(worker, memory, ["one", "instead", "c"])
+
+
 def test_a_message_that_has_two_rows_is_read_once(worker, memory):
     say(side_by_side(worker(), a=lambda: ("ai", "a")), "one")
     session = memory("t")._session
@@ -326,8 +333,11 @@ def test_a_row_that_failed_is_not_sent_again_after_another_worker_went_on(worker
 def test_a_run_is_resumed_though_its_worker_could_not_note_what_it_had_mirrored(worker, memory):
     old = worker()
     stop_halfway(old, ("ai", "a"))
-    notes = timing_out(old._threads.backend, lambda some: without_part(some, MIRRORED) != some)
-    with notes, pytest.raises(StorageError):
+
+    def is_slow(changes):
+        return without_part(changes, MIRRORED) != changes and len(memory("t").messages) == 2
+
+    with timing_out(old._threads.backend, is_slow), pytest.raises(StorageError):
         old.flush()
     resume(worker(), lambda: None)
     assert_conversation(worker, memory, ["one", "a", "b"])
