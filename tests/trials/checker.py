@@ -33,6 +33,20 @@ def flaws(messages, events):
         yield "partial"
 
 
+def crossed_turns(events):
+    """Those that began during the last delete, which may take their first messages."""
+    last = max((e for e in events if e.action == "delete"), key=lambda e: e.ended, default=None)
+    during = (e for e in events if last and last.began < e.began < last.ended)
+    return {chat.turn_of(id) for event in during for id in event.messages}
+
+
+def after(turns, messages):
+    """The messages from the first that belongs to none of these turns."""
+    later = (one for one in chat.scripted(messages) if chat.turn_of(one.id) not in turns)
+    first = next(later, None)
+    return list(itertools.dropwhile(lambda one: turns and one is not first, messages))
+
+
 def breaches(messages, events):
     """What is wrong with a conversation, given what its callers were told."""
     yield from flaws(messages, events)
@@ -40,6 +54,8 @@ def breaches(messages, events):
     since = max((e.ended for e in events if e.action == "delete"), default=-math.inf)
     in_order = sorted(events, key=lambda e: e.began)  # a frozen worker reports late
     owed = list(dict.fromkeys(id for e in in_order if e.began > since for id in e.messages))
+    crossed = crossed_turns(events)
+    owed = [id for id in owed if chat.turn_of(id) not in crossed]
     if set(owed) - set(ids):
         yield "lost"
     elif owed != list(dict.fromkeys(id for id in ids if id in set(owed))):
@@ -73,11 +89,11 @@ def check(name, events, bare, mirrored, memory):
         messages = values.get("messages", [])
         for one in (*flaws(messages, events), *revived(messages, events)):
             yield f"checkpoint {one}"
-    transcript = memory(name).messages
+    transcript, crossed = memory(name).messages, crossed_turns(events)
     for what, saver in (("state", bare), ("state with history", mirrored)):
         state = chat.build(saver, name).get_state(thread(name)).values.get("messages", [])
         yield from (f"{what} {one}" for one in breaches(state, events))
-        if not agree(transcript, state, name):
+        if not agree(after(crossed, transcript), after(crossed, state), name):
             yield f"{what} differs from the transcript"
     yield from (f"transcript {one}" for one in breaches(transcript, events))
 
