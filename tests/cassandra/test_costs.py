@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import threading
 import time
 
 import pytest
@@ -15,10 +16,11 @@ from langgraph_nappai.backends.cassandra import checkpoints
 from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
 from langgraph_nappai.backends.cassandra.connection import database
 from langgraph_nappai.checkpoint.log import batcher, cache, expiry
-from langgraph_nappai.checkpoint.log.backend import IndexEntry
+from langgraph_nappai.checkpoint.log.backend import IndexEntry, Put
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.steps import Wait, run
+from langgraph_nappai.core.steps import Wait, run, sleep
+from langgraph_nappai.format.layout import RECORD, WRITES
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop
 from tests.support.tables import clock_off_by, failing_write, watching
@@ -284,6 +286,49 @@ def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkey
         *(True, True),
         *(False, True, True) * 2,
     ]
+
+
+def delay_writes(monkeypatch, waiting):
+    write = CassandraBackend.write
+
+    def delayed(backend, owner, changes):
+        yield from waiting(changes)
+        yield from write(backend, owner, changes)
+
+    monkeypatch.setattr(CassandraBackend, "write", delayed)
+
+
+@pytest.mark.parametrize("is_first_turn", [True, False])
+def test_writes_ride_with_a_put_that_queues_behind_a_slow_one(worker, monkeypatch, is_first_turn):
+    graph, batches = echo_graph(worker()), []
+    say(graph, "warm", thread("other" if is_first_turn else "t"))
+
+    def slowly(changes):
+        batches.append({change.part[0] for change in changes if isinstance(change, Put)})
+        yield from sleep(1.5 if len(batches) == 1 else 0)
+
+    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
+    monkeypatch.setattr(batcher, "_LONGEST_DELAY", 60)
+    delay_writes(monkeypatch, slowly)
+    say(graph, "one")
+    assert [RECORD in parts for parts in batches] == [True] * 3
+    assert any(WRITES in parts for parts in batches)
+
+
+def test_writes_do_not_wait_for_ever_behind_a_put_that_hangs(worker, monkeypatch):
+    graph, stored, outcomes = echo_graph(worker()), threading.Event(), []
+    say(graph, "warm")
+
+    def puts_hang(changes):
+        parts = {change.part[0] for change in changes if isinstance(change, Put)}
+        if WRITES in parts:
+            stored.set()
+        outcomes.append((yield Wait(lambda: stored.wait(20), None)))
+
+    monkeypatch.setattr(batcher, "_LONGEST_DELAY", 0.1)
+    delay_writes(monkeypatch, puts_hang)
+    say(graph, "one")
+    assert set(outcomes) == {True}
 
 
 def test_a_put_skips_the_check_for_a_delete_only_for_as_long_as_a_delete_waits(worker, monkeypatch):

@@ -163,7 +163,7 @@ class ThreadLog(ThreadReader):
                 changes.append(Indexed(at, self.expiry.life, entries, []))
             return self._append(at, rows, values, changes, cipher, None)
         # The put waits for a delta channel's writes, so those cannot wait for the put.
-        may_wait = put_follows and head is not None and not (writes.stopped or head.delta_depths)
+        may_wait = put_follows and not (writes.stopped or (head and head.delta_depths))
         return self._append(at, rows, values, [], cipher, None, may_wait)
 
     def set_note(self, part: str, note: str) -> Steps[None]:
