@@ -172,6 +172,14 @@ class _Task:
             if not self.error_is(_CANCELLED):
                 self.failed_at = writes.stamp
 
+    def runs(self, subgraph: _Progress, caller: _Task | None) -> bool:
+        """Whether it called the subgraph, or passed on its question or error among `@task`s."""
+        if caller is self or (self.depth and self.raised & subgraph.raised):
+            return True
+        if caller is None or caller.depth <= self.depth:
+            return False
+        return bool(self.failed_at) and repr(caller.error) == repr(self.error)
+
     def error_is(self, kind: re.Pattern[str]) -> bool:
         """The default serializer stores an exception as its repr."""
         return bool(kind.match(self.error if isinstance(self.error, str) else repr(self.error)))
@@ -210,7 +218,7 @@ def _progress(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[_Pro
     progress = _Progress(max([entry.last_stamp, *(call.stamp for call in found)]))
     without_task = [call for caller, call in calls if caller is None]
     for task in tasks:
-        own = [call for caller, call in calls if caller is task]
+        own = [call for caller, call in calls if task.runs(call, caller)]
         subgraph_wrote_at = max((call.stamp for call in own), default=0)
         if subgraph_wrote_at > task.interrupted_at:
             task.waiting = {

@@ -207,8 +207,9 @@ def _caller(ns: str, callers: dict[str, str] | None) -> Place | None:
     enclosing = [caller for caller in callers if caller == ROOT or ns.startswith(caller + "|")]
     if ":" not in ns or not enclosing:
         return None
-    caller = max(enclosing, key=len)
-    return caller, callers[caller]
+    id = callers[max(enclosing, key=len)]
+    # A `@task` adds a namespace that has no checkpoints, and repeats the id of its graph's.
+    return min((caller for caller in enclosing if callers[caller] == id), key=len), id
 
 
 def _delta_depths(

@@ -117,6 +117,17 @@ def test_a_thread_that_waits_in_a_subgraph_is_resumed(old_worker, new_worker):
     assert_right_or_refused(old, new, "shop")
 
 
+def test_a_thread_that_waits_in_a_subgraph_of_a_task_is_resumed(old_worker, new_worker):
+    old, new = old_worker(), new_worker()
+    old("ask_for_refund", "delegated")
+    assert new.saver.get_thread("delegated").status == "interrupted"
+    new.saver.prune(["delegated"])
+    said = [text for _, text, _ in new_worker().approve("delegated")["messages"]]
+    assert said == ["refund", "calling refund", "refunded", "re: refunded"]
+    spaces = {one.config["configurable"]["checkpoint_ns"] for one in new.saver.list(None)}
+    assert len(spaces) == 3
+
+
 @pytest.mark.parametrize("change", ["writes", "subgraph", "copy"])
 def test_a_warm_old_worker_notices_a_change_that_leaves_the_head(old_worker, new_worker, change):
     old, new = old_worker(), new_worker()

@@ -40,6 +40,7 @@ KILOBYTES = {
     "dataclass_subgraph": 24,
     "nested_subgraphs": 24,
     "subgraph_with_memory": 18,
+    "subgraph_in_a_task": 24,
     "growing_string": 10,
     "functional": 20,
     "deep_agent_with_files": 24,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
@@ -47,8 +48,8 @@ def parallel(*nodes):
 def nest(builder, *nestings):
     for nesting in nestings:
         inner = builder.compile(checkpointer=True if "kept" in nesting else None)
-        if nesting == "task":
-            builder = chain(through_a_task(inner))
+        if "task" in nesting:
+            builder = chain(through_tasks(inner.ainvoke, nesting.count("task")))
         elif "send" in nesting:
             builder = StateGraph(Log).add_node("sent", inner)
             builder.add_conditional_edges(START, lambda state: [Send("sent", state)])
@@ -57,15 +58,15 @@ def nest(builder, *nestings):
     return builder
 
 
-def through_a_task(graph):
+def through_tasks(invoke, count):
     @task
     async def call(state):
-        return await graph.ainvoke(state)
+        return await invoke(state)
 
     async def node(state):
         return await call(state)
 
-    return node
+    return through_tasks(node, count - 1) if count > 1 else node
 
 
 async def ask(_):
@@ -119,16 +120,14 @@ def answer(waiting):
     return Command(resume={waiting.interrupts[0].id: "yes"})
 
 
-@pytest.mark.parametrize(
-    "nestings",
-    [
-        *zip(["node", "kept", "send", "kept send"]),
-        ("kept", "node"),
-        ("node", "kept"),
-        pytest.param(("task",), marks=pytest.mark.xfail(reason="not anchored", strict=True)),
-    ],
-    ids=str,
-)
+NESTINGS = [
+    *zip(["node", "kept", "send", "kept send", "task", "task task", "kept task"]),
+    *[("kept", "node"), ("node", "kept"), ("task", "node"), ("node", "task")],
+    *[("task", "kept"), ("task", "send"), ("task", "task")],
+]
+
+
+@pytest.mark.parametrize("nestings", NESTINGS, ids=str)
 async def test_an_approval_that_was_acted_on_is_not_asked_for_again(saver, nestings):
     async def die(_):
         raise Killed
@@ -140,6 +139,29 @@ async def test_an_approval_that_was_acted_on_is_not_asked_for_again(saver, nesti
     now = await worker.run(graph, answer(waiting))
     assert (now.status, now.interrupts) == ("pending", [])
     assert now.updated_at > waiting.updated_at
+
+
+@pytest.mark.parametrize("nestings", NESTINGS, ids=str)
+async def test_a_paused_subgraph_is_listed_copied_and_spared_by_a_prune(saver, nestings):
+    ran = []
+
+    async def once(_):
+        ran.append(True)
+
+    async def listed(one):
+        found = [found.config["configurable"] async for found in one.alist(thread())]
+        return sorted(at["checkpoint_ns"].count("|") for at in found)
+
+    stock, builder = InMemorySaver(), nest(chain(once, ask), *nestings)
+    await builder.compile(stock).ainvoke({"log": []}, thread())
+    graph = builder.compile(saver)
+    await graph.ainvoke({"log": []}, thread())
+    assert await listed(saver) == await listed(stock)
+    saver.prune(["t"])
+    saver.copy_thread("t", "copy")
+    ran.clear()
+    assert await graph.ainvoke(Command(resume="yes"), thread("copy")) == {"log": ["yes"]}
+    assert not ran
 
 
 def kill_after(saver, is_fatal):
@@ -241,16 +263,45 @@ async def test_a_subgraph_that_runs_out_of_time_is_an_error(saver, durability):
     assert (await Worker(saver, durability).run(graph, {"log": []})).status == "error"
 
 
-async def test_a_retry_that_got_further_in_a_subgraph_is_no_error(saver):
+@pytest.mark.parametrize("nesting", ["node", "task", "task task", "kept task"])
+async def test_a_retry_that_got_further_in_a_subgraph_is_no_error(saver, nesting):
     worker, steps = Worker(saver), [work, fail]
 
     async def flaky(state):
         return await steps.pop()(state)
 
-    graph = nest(chain(flaky, worker.stall), "node").compile(saver)
+    graph = nest(chain(flaky, worker.stall), nesting).compile(saver)
     assert (await worker.run(graph, {"log": []})).errors == ["ValueError('bad')"]
     kill_after(saver, lambda config, writes: "Cancelled" in repr(writes))
     assert (await worker.run(graph, None)).status == "pending"
+
+
+@pytest.mark.parametrize("kept", [None, True])
+async def test_tasks_side_by_side_keep_their_own_questions(saver, kept):
+    worker = Worker(saver)
+    inner = chain(ask, ask, worker.stall).compile(checkpointer=kept)
+
+    @task
+    async def delegate():
+        await inner.ainvoke({"log": []})
+
+    @task
+    async def confirm():
+        interrupt("mine")
+
+    @entrypoint(checkpointer=saver)
+    async def flow(_):
+        for outcome in await asyncio.gather(delegate(), confirm(), return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    now, seen = await worker.run(flow, 1), []
+    while asked := [one for one in now.interrupts if one.value == "?"]:
+        seen.append(sorted(one.value for one in now.interrupts))
+        now = await worker.run(flow, Command(resume={asked[0].id: "yes"}))
+        assert len(seen) <= 2
+    assert seen == [["?", "mine"]] * 2
+    assert (now.status, [one.value for one in now.interrupts]) == ("interrupted", ["mine"])
 
 
 def random_graph(rng, worker, depth, top=True):
@@ -282,7 +333,7 @@ def random_graph(rng, worker, depth, top=True):
             lambda: parallel(node(), node()),
             lambda: chain(node(), work if top else leave),
             lambda: chain(once(fail), node(), node(), retry_policy=retry),
-            lambda: nest(chain(node(), node()), "send"),
+            lambda: nest(chain(node(), node()), rng.choice(["send", "task", "kept task"])),
         ]
     )()
 
@@ -297,6 +348,15 @@ def questions(graph, config):
                 yield from walk(one.state) if one.state and one.state.metadata else one.interrupts
 
     return state, {one.id for one in walk(state)}
+
+
+def questions_in_tasks(saver, name):
+    """`get_state` does not look into a subgraph that a `@task` calls."""
+    heads = {}
+    for found in saver.list(thread(name)):
+        heads.setdefault(found.config["configurable"]["checkpoint_ns"], found.pending_writes)
+    writes = [write for ns, some in heads.items() if "|call" in ns for write in some]
+    return {one.id for _, channel, value in writes if channel == "__interrupt__" for one in value}
 
 
 @pytest.mark.parametrize(
@@ -327,7 +387,7 @@ async def test_the_status_agrees_with_langgraphs_own_state(saver, seeds):
             assert (now.status == "interrupted") == bool(shown and not now.errors), seed
             # A death can lose the checkpoint through which LangGraph finds a subgraph.
             if worker.durability == "sync" or not killed:
-                assert shown <= held, seed
+                assert shown <= held | questions_in_tasks(saver, name), seed
             if history and history[0] == now:
                 assert history[1] == shown, seed
             if now.status == "finished":

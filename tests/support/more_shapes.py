@@ -66,6 +66,18 @@ def subgraph_with_memory(saver):
     return single(MessagesState, single(MessagesState, reply, True), saver), question
 
 
+def in_a_task(inner, saver):
+    @task
+    def call(state):
+        return inner.invoke(state)
+
+    return single(MessagesState, lambda state: call(state).result(), saver)
+
+
+def subgraph_in_a_task(saver):
+    return in_a_task(single(MessagesState, reply, None), saver), question
+
+
 def growing_string(saver):
     def extend(state):
         return {"draft": state.get("draft", "") + text(NOTE, state["turn"])}
@@ -119,6 +131,7 @@ MORE_SHAPES = {
         dataclass_subgraph,
         nested_subgraphs,
         subgraph_with_memory,
+        subgraph_in_a_task,
         growing_string,
         functional,
         deep_agent_with_files,

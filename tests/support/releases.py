@@ -17,7 +17,7 @@ from langgraph.types import Command
 import langgraph_nappai
 from tests.support.graphs import echo_graph, thread
 from tests.support.model import Shop
-from tests.support.more_shapes import MORE_SHAPES
+from tests.support.more_shapes import MORE_SHAPES, in_a_task
 from tests.support.shapes import SHAPES, question
 
 REPOSITORY = Path(__file__).parents[2]
@@ -25,6 +25,7 @@ GRAPHS = {
     **SHAPES,
     **MORE_SHAPES,
     "shop": lambda saver: (Shop().hand_built(saver), question),
+    "delegated": lambda saver: (in_a_task(Shop().hand_built(None), saver), question),
     "delta": lambda saver: (echo_graph(saver, "delta"), question),
 }
 

@@ -17,6 +17,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryCheckpointer, acopy_threads, copy_threads
 from tests.support.graphs import CHANNELS, echo_graph, needs_transcripts, plain, said, thread
+from tests.support.more_shapes import MORE_SHAPES
 from tests.support.shapes import SHAPES
 
 SORTS_WRITES = hasattr(base, "writes_sort_key")
@@ -119,9 +120,11 @@ def test_history_is_the_same_with_a_fork_and_a_paused_thread_resumes(source, sav
     assert said(new)[-4:] == ["edited", "re: edited", "ask", "re: yes"]
 
 
-@pytest.mark.parametrize("shape", ["supervisor", "send_the_state", "sliding_window"])
+@pytest.mark.parametrize(
+    "shape", ["supervisor", "send_the_state", "sliding_window", "subgraph_in_a_task"]
+)
 def test_every_checkpoint_and_write_is_the_same(source, shape):
-    graph, given = SHAPES[shape](source)
+    graph, given = (SHAPES | MORE_SHAPES)[shape](source)
     for turn in range(2):
         graph.invoke(given(turn), thread())
     target = InMemoryCheckpointer()
@@ -140,6 +143,11 @@ def test_a_transcript_channel_is_carried_with_its_forks(saver):
     assert history(new) == history(old)
     say(new, "d")
     assert said(new) == [*said(old), "d", "re: d"]
+
+
+def as_a_task(graph):
+    call = task(name="call")(lambda state: graph.invoke(state))
+    return lambda state: call(state).result()
 
 
 def functional(saver):
@@ -164,13 +172,14 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("nesting", [[], [None], [True], [None, None]], ids=str)
+@pytest.mark.parametrize("nesting", [[], [None], [True], [None, None], ["task"]], ids=str)
 @pytest.mark.parametrize("run", RUNS)
 def test_the_status_is_what_it_would_have_been_here(theirs, run, nesting):
     def build(saver):
         builder = RUNS[run][0]()
-        for keeps_state in nesting:
-            builder = parallel(builder.compile(checkpointer=keeps_state))
+        for kind in nesting:
+            inner = builder.compile(checkpointer=kind is True or None)
+            builder = parallel(as_a_task(inner) if kind == "task" else inner)
         return builder.compile(saver)
 
     def send(graph, questions):
