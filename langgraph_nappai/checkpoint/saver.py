@@ -316,7 +316,8 @@ class Saver(BaseCheckpointSaver[Any]):
         target = inputs.identifier(target_thread_id, "target_thread_id")
         copied = yield from copying.copy_thread(self._threads, source, target, self.serde)
         if copied:
-            yield from self._in_step(target)
+            log = yield from self._in_step(target)
+            yield from updating.settle(self.serde, self._threads, log)
 
     def _in_step(self, thread_id: str) -> Steps[ThreadLog]:
         """The thread as it is now, with its transcript brought into step if that can be done."""

@@ -105,6 +105,15 @@ def guess_status(entry: Entry) -> Status:
     return "finished" if entry.is_finished else "pending"
 
 
+def is_paused(codec: Codec, log: ThreadLog, entry: Entry) -> Steps[bool]:
+    """Whether a task has stopped to ask, or a question is open at any depth."""
+    guess = guess_status(entry)
+    if guess in ("interrupted", "finished"):
+        return guess == "interrupted"
+    progress = yield from _progress(codec, log, ROOT, copy(entry))
+    return bool(progress.waiting)
+
+
 def thread_info(
     codec: Codec, log: ThreadLog, entry: Entry, metadata: dict[str, Any], cursor: str
 ) -> Steps[ThreadInfo]:
@@ -247,7 +256,7 @@ def _progress(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[_Pro
 
 def _callers(log: ThreadLog, ns: str, entry: Entry, tasks: list[_Task]) -> dict[str, _Task | None]:
     """The subgraphs that a checkpoint may be running, each with its task if that is known."""
-    by_id, by_path = {task.id: task for task in tasks}, {task.path: task for task in tasks}
+    by_id = {task.id: task for task in tasks}
     callers = {
         child: by_id.get(child.rpartition(":")[2].partition("|")[0])
         for child in sorted(entry.children)
@@ -258,9 +267,14 @@ def _callers(log: ThreadLog, ns: str, entry: Entry, tasks: list[_Task]) -> dict[
     children = tuple(map(_node_names, [*callers, *below])) if below else ()
     for name in below:
         if not name.startswith(children):
-            node = name.removeprefix(here).partition("|")[0]
-            callers[name] = by_path.get(private.NODE_PATH_PREFIX + node)
+            callers[name] = _task_of(name.removeprefix(here).partition("|")[0], tasks)
     return callers
+
+
+def _task_of(node: str, tasks: list[_Task]) -> _Task | None:
+    """An error handler takes the place of its node's task, and its path extends that task's."""
+    path = f"{private.NODE_PATH_PREFIX}{node}, "
+    return next((task for task in reversed(tasks) if f"{task.path}, ".startswith(path)), None)
 
 
 def _node_names(ns: str) -> str:

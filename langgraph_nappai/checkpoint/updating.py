@@ -11,6 +11,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_nappai.checkpoint import catalog, inbox
 from langgraph_nappai.checkpoint.log.backend import ALL_THREADS
 from langgraph_nappai.checkpoint.log.listing import KEPT, index_name
+from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.core.steps import Steps, retrying, sleep, together
 
@@ -48,6 +49,13 @@ def relist(serde: SerializerProtocol, threads: Threads, thread_id: str) -> Steps
         log, entry = yield from threads.read(thread_id, use=False)
         if log.stamp <= seen:  # or else a run has listed it too, perhaps as it was before
             return True
+
+
+def settle(serde: SerializerProtocol, threads: Threads, log: ThreadLog) -> Steps[None]:
+    """A copy is listed by a guess. If it is unfinished, its exact status has to be read back."""
+    listing = log.header.listing
+    if listing and set(listing.statuses) - {"finished"}:
+        yield from relist(serde, threads, log.thread_id)
 
 
 def reindex(serde: SerializerProtocol, threads: Threads) -> Steps[int]:

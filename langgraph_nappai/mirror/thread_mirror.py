@@ -14,7 +14,7 @@ from langgraph_nappai.checkpoint.locks import Locks, unfenced_records
 from langgraph_nappai.checkpoint.log.entries import Entry
 from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpoint.reading import as_tuple
-from langgraph_nappai.checkpoint.status import guess_status
+from langgraph_nappai.checkpoint.status import guess_status, is_paused
 from langgraph_nappai.checkpoint.threads import Threads
 from langgraph_nappai.checkpoint.writing import store_checkpoint
 from langgraph_nappai.core.errors import OutdatedError, StorageError
@@ -180,14 +180,15 @@ class ThreadMirror:
             state, pulled = yield from self._load(codec, log)
         if pulled is None:
             return
-        head, status = None, "finished"
+        head, is_finished, is_waiting = None, True, False
         if entry:
             head = yield from as_tuple(codec, log, ROOT, entry)
-            status = guess_status(entry)
+            is_finished = entry.is_finished
+            is_waiting = yield from is_paused(codec, log, entry)
         # A new checkpoint would end an unfinished run, so it waits unless that run was abandoned.
-        ends_run = status == "finished" or not pulled or state.has_turn_of_another_worker()
+        ends_run = is_finished or not pulled or state.has_turn_of_another_worker()
         may_store = ends_run or channel.is_between_steps(head, pulled)
-        if status == "interrupted" or not may_store:
+        if is_waiting or not may_store:
             state.pull_postponed_at = moment
             return
         # The new rows may be of a checkpoint that another worker has just stored. Look again.

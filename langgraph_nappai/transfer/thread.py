@@ -78,7 +78,7 @@ class ThreadCopy:
         changed = yield from self._copy_the_rest(taken, log)
         if is_relabelled and (has_checkpoints or transcript.exists):
             yield from self._list(taken, log)
-            yield from self._list_exactly(log)
+            yield from updating.settle(self._target.serde, self._target._threads, log)
             return True
         return changed
 
@@ -96,7 +96,7 @@ class ThreadCopy:
             return (yield from threads.erase(log, with_states=False))
         if log.head is None and _latest(thread):
             raise StorageError("it was deleted in the target while it was being copied")
-        yield from self._list_exactly(log)
+        yield from updating.settle(self._target.serde, self._target._threads, log)
         yield from self._target._in_step(self._id)
 
     def _list(self, taken: Snapshot, log: ThreadLog) -> Steps[None]:
@@ -112,12 +112,6 @@ class ThreadCopy:
             status = latest and guess_status(latest)
             yield from log.write_header(known.move(codec, log, stamp, status, taken.passed))
         yield from log.set_note(COPIED, f"{last_stamp(taken.thread)} {_checksum(log)}")
-
-    def _list_exactly(self, log: ThreadLog) -> Steps[None]:
-        """The status of an unfinished thread may rest on its subgraphs, so it is read back."""
-        listing = log.header.listing
-        if listing and set(listing.statuses) - {"finished"}:
-            yield from updating.relist(self._target.serde, self._target._threads, self._id)
 
     def _copy_the_rest(self, taken: Snapshot, log: ThreadLog) -> Steps[bool]:
         """Add what belongs to the thread besides its checkpoints, and say whether any was new."""

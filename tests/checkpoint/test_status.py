@@ -48,8 +48,11 @@ def parallel(*nodes):
 def nest(builder, *nestings):
     for nesting in nestings:
         inner = builder.compile(checkpointer=True if "kept" in nesting else None)
-        if "task" in nesting:
-            builder = chain(through_tasks(inner.ainvoke, nesting.count("task")))
+        node = through_tasks(inner.ainvoke, nesting.count("task"))
+        if "handler" in nesting:
+            builder = chain(fail, error_handler=node)
+        elif "task" in nesting:
+            builder = chain(node)
         elif "send" in nesting:
             builder = StateGraph(Log).add_node("sent", inner)
             builder.add_conditional_edges(START, lambda state: [Send("sent", state)])
@@ -64,7 +67,7 @@ def through_tasks(invoke, count):
         return await invoke(state)
 
     async def node(state):
-        return await call(state)
+        return await (call if count else invoke)(state)
 
     return through_tasks(node, count - 1) if count > 1 else node
 
@@ -124,6 +127,7 @@ NESTINGS = [
     *zip(["node", "kept", "send", "kept send", "task", "task task", "kept task"]),
     *[("kept", "node"), ("node", "kept"), ("task", "node"), ("node", "task")],
     *[("task", "kept"), ("task", "send"), ("task", "task")],
+    *[("handler",), ("kept handler",), ("kept task handler",), ("kept handler", "node")],
 ]
 
 
@@ -159,6 +163,7 @@ async def test_a_paused_subgraph_is_listed_copied_and_spared_by_a_prune(saver, n
     assert await listed(saver) == await listed(stock)
     saver.prune(["t"])
     saver.copy_thread("t", "copy")
+    assert {one.thread_id for one in saver.list_threads(status="interrupted")} == {"t", "copy"}
     ran.clear()
     assert await graph.ainvoke(Command(resume="yes"), thread("copy")) == {"log": ["yes"]}
     assert not ran

@@ -85,6 +85,12 @@ def test_only_a_handled_error_is_written_with_its_channel():
     assert channels() == {ERROR}
 
 
+def test_the_path_of_an_error_handler_extends_its_nodes():
+    builder = StateGraph(State).add_node("c", lambda _: 1 / 0, error_handler=lambda _: {"n": 2})
+    builder.add_edge(START, "c").compile(saver := Recorder()).invoke({"n": 1}, thread())
+    assert any(path.startswith(private.NODE_PATH_PREFIX + "c, ") for _, path, _ in saver.tasks)
+
+
 def test_the_caller_writes_under_the_null_task():
     graph = echo_graph(saver := Recorder())
     say(graph, "ask")

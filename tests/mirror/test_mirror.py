@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from contextlib import suppress
 from datetime import date
 from typing import TypedDict
 
@@ -20,8 +21,10 @@ from langchain_core.messages import (
     message_to_dict,
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.func import task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Command, interrupt
 
 from langgraph_nappai import (
     InMemoryChatMemory,
@@ -390,3 +393,26 @@ def test_a_new_worker_sees_the_first_message_of_an_empty_transcript(
     memory("t").add_ai_message("a note")
     state = builder.compile(make_worker(history=memory)).get_state(thread())
     assert texts(state.values["messages"]) == ["a note"]
+
+
+@pytest.mark.parametrize("asker", ["node", "handler", "after a caught error"])
+def test_a_clear_does_not_drop_an_approval_beside_an_error(make_saver, make_memory, asker):
+    def fail(_):
+        raise ValueError("bad")
+
+    def ask(state):
+        if asker == "after a caught error":
+            with suppress(ValueError):
+                task(fail)(None).result()
+        return {"messages": [AIMessage(interrupt("may I?"))]}
+
+    memory, builder = make_memory(), StateGraph(MessagesState).add_edge(START, "n")
+    if asker == "handler":
+        builder.add_node("n", fail, error_handler=ask)
+    else:
+        builder.add_node("n", ask)
+    graph = builder.compile(make_saver(history=memory))
+    say(graph, "hi")
+    memory("t").clear()
+    graph.invoke(Command(resume="yes"), thread())
+    assert said(graph) == texts(memory("t").messages) == ["yes"]
