@@ -66,12 +66,16 @@ def subgraph_with_memory(saver):
     return single(MessagesState, single(MessagesState, reply, True), saver), question
 
 
-def in_a_task(inner, saver):
+def as_a_task(graph):
     @task
     def call(state):
-        return inner.invoke(state)
+        return graph.invoke(state)
 
-    return single(MessagesState, lambda state: call(state).result(), saver)
+    return lambda state: call(state).result()
+
+
+def in_a_task(inner, saver):
+    return single(MessagesState, as_a_task(inner), saver)
 
 
 def subgraph_in_a_task(saver):

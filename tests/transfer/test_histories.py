@@ -17,7 +17,7 @@ from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryCheckpointer, acopy_threads, copy_threads
 from tests.support.graphs import CHANNELS, echo_graph, needs_transcripts, plain, said, thread
-from tests.support.more_shapes import MORE_SHAPES
+from tests.support.more_shapes import MORE_SHAPES, as_a_task
 from tests.support.shapes import SHAPES
 
 SORTS_WRITES = hasattr(base, "writes_sort_key")
@@ -143,11 +143,6 @@ def test_a_transcript_channel_is_carried_with_its_forks(saver):
     assert history(new) == history(old)
     say(new, "d")
     assert said(new) == [*said(old), "d", "re: d"]
-
-
-def as_a_task(graph):
-    call = task(name="call")(lambda state: graph.invoke(state))
-    return lambda state: call(state).result()
 
 
 def functional(saver):
