@@ -20,15 +20,32 @@ def load(cassandra, prefix, store):
     return lambda row: cassandra.session.execute(cql + "(%s, %s, %s, %s)", row)
 
 
+def without_chance(rows):
+    """The rows by their key, less the random bytes and the times that differ at each put."""
+    found = {}
+    for namespace, section, slot, body in rows:
+        if section == "item":
+            fields = ormsgpack.unpackb(body[16:])
+            body = [*fields[:2], *map(type, fields[2:5]), *fields[5:]]
+        elif section in ("value", "vectors"):
+            body = body[16:]
+        elif slot == b"token":
+            body = len(body)
+        found[namespace, section, slot] = body
+    return found
+
+
 def test_the_current_format_has_a_dump(store, rows):
     path = DUMPS / f"format_{records.FORMAT}.json"
+    store.put(NS, "two vectors", {"text": "b", "title": "a"}, index=["text", "title"])
+    store.put((*NS, "below"), "plain", {"n": [1, None]}, index=False)
+    store.put(NS, "one vector", {"text": "ab"})
     if not path.exists():
-        store.put(NS, "two vectors", {"text": "b", "title": "a"}, index=["text", "title"])
-        store.put((*NS, "below"), "plain", {"n": [1, None]}, index=False)
-        store.put(NS, "one vector", {"text": "ab"})
         dump = [[cell_to_json(cell) for cell in row] for row in rows()]
         path.write_text(json.dumps(dump, indent=1) + "\n")
         pytest.fail(f"{path} is new: commit it")
+    kept = [[cell_from_json(cell) for cell in row] for row in json.loads(path.read_text())]
+    assert without_chance(rows()) == without_chance(kept), "what is written changed, but not FORMAT"
 
 
 @pytest.mark.parametrize("path", sorted(DUMPS.glob("*.json")), ids=lambda path: path.stem)
