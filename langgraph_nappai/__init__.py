@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
 from langgraph_nappai.backends.ram.chat import InMemoryChatMemory
-from langgraph_nappai.backends.ram.checkpoints import InMemoryCheckpointer
+from langgraph_nappai.backends.ram.checkpointer import InMemoryCheckpointer
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.core.errors import (
     MissingCheckpointError,
     NamedStateError,
     NappaiError,
+    ResumeError,
     StorageError,
+    ThreadBusyError,
     ThreadDeletedError,
     ThreadLimitError,
     UnreadableMessageError,
@@ -30,14 +32,14 @@ _LAZY = {
     "CassandraStore": "store.cassandra",
     "RecentMessagesMiddleware": "history.middleware",
     "SqliteChatMemory": "backends.sqlite.chat",
-    "SqliteCheckpointer": "backends.sqlite.checkpoints",
+    "SqliteCheckpointer": "backends.sqlite.checkpointer",
 }
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
     from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
     from langgraph_nappai.backends.sqlite.chat import SqliteChatMemory
-    from langgraph_nappai.backends.sqlite.checkpoints import SqliteCheckpointer
+    from langgraph_nappai.backends.sqlite.checkpointer import SqliteCheckpointer
     from langgraph_nappai.history.middleware import (
         RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
     )
@@ -66,10 +68,12 @@ __all__ = [
     "NamedStateError",
     "NappaiError",
     "OperationStatus",
+    "ResumeError",
     "SqliteChatMemory",
     "SqliteCheckpointer",
     "StateResult",
     "StorageError",
+    "ThreadBusyError",
     "ThreadDeletedError",
     "ThreadInfo",
     "ThreadLimitError",

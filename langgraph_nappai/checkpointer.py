@@ -12,28 +12,38 @@ from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai.checkpoint import deletion, inbox, updating
-from langgraph_nappai.checkpoint.catalog import Catalog
-from langgraph_nappai.checkpoint.hooks import TranscriptHooks
-from langgraph_nappai.checkpoint.locks import Hold
-from langgraph_nappai.checkpoint.log.backend import THREAD, Backend
+from langgraph_nappai.checkpoint import inbox
+from langgraph_nappai.checkpoint.backend import Backend, Thread
+from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
+from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
-from langgraph_nappai.checkpoint.threads import Threads
+from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn, running_config
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NamedStateError, NappaiError, StorageError
-from langgraph_nappai.core.steps import Closing, Steps, arun, ready, retrying, run, together, twins
-from langgraph_nappai.format.layout import STATES
+from langgraph_nappai.core.steps import (
+    DONE,
+    Closing,
+    Steps,
+    arun,
+    ready,
+    retrying,
+    run,
+    together,
+    twins,
+)
 from langgraph_nappai.history.memory import ChatMemory
-from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
-from langgraph_nappai.mirror.saver import RewindingSaver
+from langgraph_nappai.mirror.mirror import HistoryFactory
 from langgraph_nappai.states import results
+from langgraph_nappai.states.encoding import SavedState
 from langgraph_nappai.states.results import OperationStatus, StateResult
-from langgraph_nappai.states.scope import Scope
+from langgraph_nappai.threads import Threads
+from langgraph_nappai.upkeep import SaverWithUpkeep
 
 logger = logging.getLogger("langgraph_nappai")
 
 INDEXED_METADATA = ("user_id",)
 _PROBE = "nappai-health"
+_LARGEST_LABEL = 16_000  # characters, as every read of the thread brings them along
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +71,7 @@ def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return given
 
 
-class Checkpointer(RewindingSaver, Closing):
+class Checkpointer(SaverWithUpkeep, Closing):
     def __init__(
         self,
         backend: Backend,
@@ -70,25 +80,19 @@ class Checkpointer(RewindingSaver, Closing):
         history: HistoryFactory | None,
         messages_key: str,
         keep_last: inputs.Count | None,
-        ttl: inputs.Duration | None,
+        busy_timeout: inputs.Duration | None,
         secret_names: Iterable[str],
-        indexed_metadata: Iterable[str],
-        max_threads: inputs.Count | None = None,
     ) -> None:
         if isinstance(serde, ChatMemory):
             raise TypeError("serde must be a serializer; pass the chat memory as history=")
-        # A transcript may be added to without a run, so its metadata is given time to spare.
-        kept_for = 2 * history._backend.ttl if isinstance(history, ChatMemory) else None
         threads = Threads(
             backend,
-            inputs.seconds(ttl, "ttl") or 0,
+            history,
+            messages_key,
             inputs.optional_count(keep_last, "keep_last", 1),
-            inputs.optional_count(max_threads, "max_threads", 1),
-            Catalog(backend, inputs.names(indexed_metadata, "indexed_metadata"), kept_for),
+            inputs.seconds(busy_timeout, "busy_timeout", allow_zero=True),
         )
-        hooks = TranscriptHooks() if history is None else Mirror(history, messages_key, threads)
-        super().__init__(threads, hooks, serde, secret_names)
-        self._messages_key = str(messages_key).strip()
+        super().__init__(threads, serde, secret_names)
 
     def _get_thread(
         self, thread_id: inputs.Id, *, include_expired: bool = False
@@ -100,7 +104,13 @@ class Checkpointer(RewindingSaver, Closing):
         """
         name = inputs.identifier(thread_id, "thread_id")
         expired_too = inputs.flag(include_expired, "include_expired")
-        return inbox.get_thread(self.serde, self._threads, name, include_expired=expired_too)
+
+        def attempt() -> Steps[ThreadInfo | None]:
+            thread = yield from self.threads.turns.read(name, use=False)
+            is_known = thread.latest or (expired_too and thread.header.kept_for is not None)
+            return (yield from inbox.describe(self.serde, thread)) if is_known else None
+
+        return retrying(attempt)
 
     def _list_threads(
         self,
@@ -115,11 +125,11 @@ class Checkpointer(RewindingSaver, Closing):
         """Threads with this status and these metadata values, the last written first.
 
         Args:
-            status: "finished", "interrupted", "error" or "pending".
+            status: "finished", "interrupted", "error", "paused" or "pending".
             filter: Metadata values that must all be equal, such as `{"user_id": "ana"}`.
             limit: The most threads to return. By default there is no limit.
             before: The `cursor` of the last thread of the page before.
-            locked: Only threads whose lock is held or, if False, free.
+            locked: Only threads that a run or a `lock` has or, if False, that are free.
             include_expired: Also those of which only a transcript is left.
         """
         query = inbox.ThreadQuery(
@@ -128,22 +138,34 @@ class Checkpointer(RewindingSaver, Closing):
             inputs.optional_count(limit, "limit"),
             None if inputs.is_blank(before) else inbox.parse_cursor(before),
             None if inputs.is_blank(locked) else inputs.flag(locked, "locked"),
-            self._hooks.has_transcript if inputs.flag(include_expired, "include_expired") else None,
+            self._has_transcript if inputs.flag(include_expired, "include_expired") else None,
         )
-        return inbox.Search(self.serde, self._threads, query).run()
+        return inbox.Search(self.serde, self.threads.turns, query).run()
+
+    def _has_transcript(self, thread: Thread) -> Steps[bool]:
+        if thread.header.kept_for is None:
+            return ready(False)
+        return self.threads.mirror.has_transcript(thread.id) if self.threads.mirror else ready(True)
 
     def _update_thread(self, thread_id: inputs.Id, metadata: Mapping[str, Any]) -> Steps[None]:
         """Set keys of a thread's metadata, or with None remove them. No checkpoint is made."""
         name, given = inputs.identifier(thread_id, "thread_id"), _mapping(metadata, "metadata")
         values = {k: str(v) if isinstance(v, UUID) else v for k, v in given.items()}
-        return retrying(lambda: updating.update(self.serde, self._threads, name, values))
+        thread = yield from self.threads.turns.read(name, use=False)
+        if not (thread.latest or thread.labels or thread.header.kept_for is not None):
+            raise ValueError(f"thread {name!r} does not exist; pass metadata in its first run")
+        yield from metadata_of(thread.codec(self.serde), thread)  # which needs the thread's key
+        labels = labels_of(self.serde, values, (yield from self.threads.backend.indexed_keys()))
+        if any(len(label.note) > _LARGEST_LABEL for label in labels.values()):
+            raise ValueError("a value in a thread's metadata may take 10,000 bytes at most")
+        yield from self.threads.backend.label(thread, labels)
 
     def _delete_threads(self, *, filter: Mapping[str, Any]) -> Steps[list[str]]:
         """Erase every thread with these metadata values, expired ones too; return their ids."""
         if not _mapping(filter or {}, "filter"):
             raise ValueError("filter must not be empty, as that would erase every thread")
         query = inbox.ThreadQuery(metadata=filter, include_expired=lambda _: ready(True))
-        search = inbox.Search(self.serde, self._threads, query)
+        search = inbox.Search(self.serde, self.threads.turns, query)
         found = yield from search.run()
         yield from together(self._delete_thread(info.thread_id) for info in found)
         if search.unreadable:
@@ -155,58 +177,68 @@ class Checkpointer(RewindingSaver, Closing):
 
     def _reindex(self) -> Steps[int]:
         """Enter every thread in the index, and return their number. It is safe during runs."""
-        return updating.reindex(self.serde, self._threads)
+        threads, turns = self.threads, self.threads.turns
+
+        def enter(turn: Turn) -> Steps[bool]:
+            return threads.reindex(turn.hold.thread.codec(self.serde), turn.hold)
+
+        keys = yield from threads.backend.indexed_keys()
+        names = yield from inbox.all_thread_ids(turns, include_expired=True)
+        found = yield from together(turns.during(name, "write", enter, None) for name in names)
+        yield from threads.backend.mark_indexed(keys)
+        return sum(found)
 
     def _health(self) -> Steps[Health]:
         """Whether the checkpointer's storage and its chat memory answer. This never raises."""
-        began, error = time.monotonic(), None
+        began, error, mirror = time.monotonic(), None, self.threads.mirror
         try:
-            reading = self._threads.backend.read_keys(THREAD + _PROBE, STATES, "", 1)
-            yield from together([reading, self._hooks.has_transcript(_PROBE)])
+            reading = self.threads.backend.read(_PROBE, use=False)
+            yield from together([reading, mirror.has_transcript(_PROBE) if mirror else DONE])
         except Exception as cause:
             error = str(cause) if isinstance(cause, NappaiError) else type(cause).__name__
-        return Health(error is None, time.monotonic() - began, self._hooks.backlog(), error)
+        backlog = mirror.backlog() if mirror else 0
+        return Health(error is None, time.monotonic() - began, backlog, error)
 
     @contextmanager
     def lock(
-        self, thread_id: inputs.Id, timeout: inputs.Duration | None = 30
+        self, thread_id: inputs.Id, timeout: inputs.Duration | None = DEFAULT_TIMEOUT
     ) -> Iterator[ThreadInfo | None]:
-        """For a `with` block: hold a thread's lock, and give the thread as it is then, or None.
+        """For a `with` block: hold a thread as a run does, and give it as it is then, or None.
 
-        Do not take the lock again while you hold it.
+        Runs of this checkpointer use the hold meanwhile, one at a time. Do not take the lock again
+        while you hold it.
 
         Args:
-            timeout: Seconds to wait before raising `TimeoutError`, or None to wait for ever.
+            timeout: Seconds to wait before raising `ThreadBusyError`, or None to wait for ever.
         """
-        hold = run(self._acquire(thread_id, timeout))
+        turn = self._turn_to_lock(thread_id)
         try:
-            yield run(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
+            yield run(self._lock(turn, timeout))
         finally:
-            run(self._release(hold))
+            run(self.threads.turns.give_up(turn))
 
     @asynccontextmanager
     async def alock(
         self,
         thread_id: inputs.Id,
-        timeout: inputs.Duration | None = 30,  # noqa: ASYNC109
+        timeout: inputs.Duration | None = DEFAULT_TIMEOUT,  # noqa: ASYNC109
     ) -> AsyncIterator[ThreadInfo | None]:
         """The async form of `lock`. Both take the same lock."""
-        hold = await arun(self._acquire(thread_id, timeout))
+        turn = self._turn_to_lock(thread_id)
         try:
-            yield await arun(inbox.get_thread(self.serde, self._threads, hold.thread_id, hold))
+            yield await arun(self._lock(turn, timeout))
         finally:
-            await arun(self._release(hold))
+            await arun(self.threads.turns.give_up(turn))
 
-    def _acquire(self, thread_id: inputs.Id, timeout: inputs.Duration | None) -> Steps[Hold]:
-        name = inputs.identifier(thread_id, "thread_id")
-        seconds = inputs.seconds(timeout, "timeout", allow_zero=True)
-        return self._threads.locks.acquire(name, seconds)
+    def _turn_to_lock(self, thread_id: inputs.Id) -> Turn:
+        return Turn(self.threads.turns, inputs.identifier(thread_id, "thread_id"), "lock")
 
-    def _release(self, hold: Hold) -> Steps[None]:
-        try:
-            yield from self._hooks.before_unlock(hold.thread_id)
-        finally:
-            yield from self._threads.locks.release(hold)
+    def _lock(self, turn: Turn, timeout: inputs.Duration | None) -> Steps[ThreadInfo | None]:
+        yield from self.threads.turns.take(
+            turn, inputs.seconds(timeout, "timeout", allow_zero=True)
+        )
+        thread = turn.hold.thread
+        return (yield from inbox.describe(self.serde, thread)) if thread.latest else None
 
     def _save(
         self,
@@ -229,16 +261,14 @@ class Checkpointer(RewindingSaver, Closing):
         name = results.new_key() if inputs.is_blank(key) else results.clean_key(key)
         make_metadata = results.metadata_maker(metadata)
         owner = results.owner(thread_id, shared)
-        in_run, hold = self._threads.writer(results.running_config(), owner or "")
+        backend, stored = self.threads.backend, dict[str, Any]()
 
-        def save(scope: Scope) -> Steps[StateResult]:
-            if scope.log and in_run:
-                deletion.check_run(scope.log, in_run)
-            if scope.log and hold:
-                hold.fence(scope.log)
-            stored = yield from scope.save(name, state, make_metadata)
-            if scope.log and in_run:
-                in_run.has_begun = True
+        def make(saves: int) -> SavedState:
+            stored.update(make_metadata(saves + 1))
+            return backend.state_form.of(self.serde, saves + 1, state, stored)
+
+        def save() -> Steps[StateResult]:
+            yield from self._write_state(owner, name, make)
             return StateResult(OperationStatus.SAVED, name, self, stored, _state=state)
 
         result = yield from self._report("save", name, owner, save)
@@ -250,80 +280,75 @@ class Checkpointer(RewindingSaver, Closing):
         self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[StateResult]:
         """A copy of exactly what was saved under `key`. If nothing was, the status is `error`."""
-        name = results.clean_key(key)
+        name, owner = results.clean_key(key), results.owner(thread_id, shared)
 
-        def load(scope: Scope) -> Steps[StateResult]:
-            found = yield from scope.load(name)
+        def load() -> Steps[StateResult]:
+            found = yield from self.threads.backend.read_state(owner, name)
             if found is None:
                 raise NamedStateError("nothing is saved under that key")
-            return StateResult(OperationStatus.LOADED, name, self, found[1], _state=found[0])
+            state, metadata = found.open(self.serde)
+            return StateResult(OperationStatus.LOADED, name, self, metadata, _state=state)
 
-        return self._report("load", name, results.owner(thread_id, shared), load)
+        return self._report("load", name, owner, load)
 
     def _clear(
         self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[StateResult]:
         """Remove what is saved under `key`, if anything is."""
-        name = results.clean_key(key)
+        name, owner = results.clean_key(key), results.owner(thread_id, shared)
 
-        def clear(scope: Scope) -> Steps[StateResult]:
-            yield from scope.clear(name)
+        def clear() -> Steps[StateResult]:
+            yield from self._write_state(owner, name, lambda _: None)
             return StateResult(OperationStatus.SUCCESS, name, self)
 
-        return self._report("clear", name, results.owner(thread_id, shared), clear)
+        return self._report("clear", name, owner, clear)
 
     def _clear_all(
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
         """Remove every named state of one thread, or every shared one, and return their keys."""
-
-        def attempt() -> Steps[list[str]]:
-            scope = yield from self._scope(owner)
-            keys = yield from scope.keys()
-            yield from together(map(scope.clear, keys))
-            return keys
-
         owner = results.owner(thread_id, shared)
-        return retrying(attempt)
+        keys = yield from self.threads.backend.state_keys(owner)
+        yield from together(self._write_state(owner, key, lambda _: None) for key in keys)
+        return keys
 
     def _list_keys(
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
         """The keys of one thread's named states, or of the shared ones, sorted."""
-        scope = yield from self._scope(results.owner(thread_id, shared))
-        return (yield from scope.keys())
+        return self.threads.backend.state_keys(results.owner(thread_id, shared))
 
-    def _scope(self, owner: str | None) -> Steps[Scope]:
-        log = None
-        if owner is not None:
-            log, _ = yield from self._threads.read(owner, use=False)
-        return Scope(self._threads.backend, self._threads.ttl, self.serde, log)
+    def _write_state(
+        self, owner: str | None, key: str, make: Callable[[int], SavedState | None]
+    ) -> Steps[None]:
+        """A node's write counts only while its run has the thread, so it cannot undo a delete."""
+        found = None if owner is None else Run.of(running_config(), self.threads.turns, owner)
+        if found:
+            found.hold.check()
+        hold = found.hold if found and found.is_open else None
+        return self.threads.backend.write_state(owner, key, make, hold)
 
     def _report(
-        self, verb: str, key: str, owner: str | None, act: Callable[[Scope], Steps[StateResult]]
+        self, verb: str, key: str, owner: str | None, act: Callable[[], Steps[StateResult]]
     ) -> Steps[StateResult]:
-        def attempt() -> Steps[StateResult]:
-            scope = yield from self._scope(owner)
-            return (yield from act(scope))
-
         try:
-            return (yield from retrying(attempt))
+            return (yield from retrying(act))
         except NappaiError as cause:
             error = f"cannot {verb} {key!r} in {results.scope_name(owner)}: {cause}"
             return StateResult(OperationStatus.ERROR, key, self, error=error, _cause=cause)
 
     def _flush(self) -> Steps[None]:
         """Write whatever the transcripts still lack, or raise `StorageError`."""
-        return self._hooks.flush()
+        return self.threads.mirror.flush() if self.threads.mirror else DONE
 
     def _close(self) -> Steps[None]:
         """Flush, then release connections. The chat memory stays open: it is the caller's."""
         try:
-            yield from self._hooks.close()
+            yield from self.threads.turns.commit_all()
+            if self.threads.mirror:
+                yield from self.threads.mirror.close()
         finally:
-            if self._threads.backend.is_shared:
-                self._threads.cache.clear()
-            yield from self._threads.backend.close()
+            yield from self.threads.backend.close()
 
     get_thread, aget_thread = twins(_get_thread)
     list_threads, alist_threads = twins(_list_threads)

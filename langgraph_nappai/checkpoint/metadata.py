@@ -1,8 +1,10 @@
-"""What a run's config contributes to the metadata of its checkpoints and of its thread."""
+"""What a run's config adds to the metadata of its checkpoints, and to its thread's labels."""
 
 from __future__ import annotations
 
+import base64
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +12,13 @@ from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint import base
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.checkpoint.backend import Labels, Thread
+from langgraph_nappai.core.errors import UnreadableError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import Label
 
 SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
 DELTA_COUNTERS = "counters_since_delta_snapshot"
@@ -71,6 +80,79 @@ def gather(
         for key, value in (ids | metadata).items()
         if key not in _ENGINE_KEYS and not key.startswith(_ENGINE_PREFIXES)
     }
+
+
+def metadata_of(codec: Codec, thread: Thread) -> Steps[dict[str, Any]]:
+    """What the thread's runs have passed, and what `update_thread` has set."""
+    header, record = thread.header, thread.latest and thread.latest.record
+    metadata: dict[str, Any] = {}
+    if header.is_legacy and record and record.thread_metadata:
+        yield from thread.load([record.thread_metadata], codec.cipher)
+        metadata = codec.unpack(record.thread_metadata)
+    elif header.legacy_metadata:
+        metadata = from_note(codec.serde, header.legacy_metadata)
+    metadata |= dict(from_note(codec.serde, one.note) for one in thread.labels.values() if one.note)
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def relabel(
+    codec: Codec, thread: Thread, passed: Mapping[str, Any], indexed: set[str]
+) -> Steps[Labels]:
+    """The changes that give a thread these values too, and exactly one label for each key."""
+    known = yield from metadata_of(codec, thread)
+    # LangGraph's server passes an empty `user_id` with each run that names no user.
+    given = {k: v for k, v in passed.items() if v is not None and not (k in indexed and v == "")}
+    changes: dict[str, Label | None] = dict.fromkeys(thread.labels)
+    for key, value in (known | given).items():
+        part = label_part(key)
+        old, scope = thread.labels.get(part), scope_of(key, value) if key in indexed else None
+        if old is None or known.get(key) != value:
+            changes[part] = Label(to_note(codec.serde, [key, value]), scope)
+        elif scope and not old.scope:
+            changes[part] = Label(old.note, scope)
+        else:
+            del changes[part]
+    return changes
+
+
+def labels_of(
+    serde: SerializerProtocol, metadata: Mapping[str, Any], indexed: set[str]
+) -> dict[str, Label]:
+    return {
+        label_part(key): Label(
+            to_note(serde, [key, value]), scope_of(key, value) if key in indexed else None
+        )
+        for key, value in metadata.items()
+    }
+
+
+def label_part(key: str) -> str:
+    return hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def scope_of(key: str, value: object) -> str | None:
+    """Values that a filter takes for equal share a scope. Its name gives neither away."""
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    if not isinstance(value, str | int | float | UUID):
+        return None
+    text = f"{key}\0{str.__str__(value) if isinstance(value, str) else value}"
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def to_note(serde: SerializerProtocol, value: object) -> str:
+    type_, data = serde.dumps_typed(value)
+    return f"{type_} {base64.b64encode(data).decode()}"
+
+
+def from_note(serde: SerializerProtocol, note: str) -> Any:
+    type_, _, data = note.rpartition(" ")
+    try:
+        return serde.loads_typed((type_, base64.b64decode(data)))
+    except (ValueError, NotImplementedError) as error:
+        raise UnreadableError(
+            "cannot read a thread's metadata: it was stored with another key or serializer"
+        ) from error
 
 
 def thread_matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:

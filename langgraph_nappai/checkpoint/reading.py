@@ -14,13 +14,12 @@ from langgraph.checkpoint.base import (
 )
 
 from langgraph_nappai.checkpoint import transcript_channel
-from langgraph_nappai.checkpoint.locks import unfenced
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.backend import Thread
+from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import OutdatedError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import Record, Writes
+from langgraph_nappai.format.records import Entry, Record, Writes
 from langgraph_nappai.format.values import Value
 
 # For each ancestor, nearest first: its writes, and the channels that replay them.
@@ -31,46 +30,56 @@ def config_of(thread_id: str, ns: str, id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": id}}
 
 
-def as_tuple(codec: Codec, log: ThreadLog, ns: str, entry: Entry) -> Steps[CheckpointTuple]:
+def as_tuple(
+    codec: Codec, thread: Thread, ns: str, entry: Entry, *, retrying: bool = False
+) -> Steps[CheckpointTuple]:
     record, batches = entry.record, entry.writes
     assert record is not None
-    yield from log.load_chunks(
+    yield from thread.load(
         [*record.values(), *(writes.payload for writes in batches)], codec.cipher
     )
     checkpoint = codec.unpack(record.body)
     checkpoint["id"] = record.id
     channels = record.channels.items()
     checkpoint["channel_versions"] = {name: version for name, (version, _) in channels}
-    checkpoint["channel_values"] = {name: _open(codec, v) for name, (_, v) in channels if v}
+    checkpoint["channel_values"] = {name: opened(codec, v) for name, (_, v) in channels if v}
     return CheckpointTuple(
-        config_of(log.thread_id, ns, record.id),
+        config_of(thread.id, ns, record.id),
         checkpoint,
         codec.unpack(record.metadata),
-        config_of(log.thread_id, ns, record.parent_id) if record.parent_id else None,
-        pending_writes(codec, batches),
+        config_of(thread.id, ns, record.parent_id) if record.parent_id else None,
+        pending_writes(codec, batches, retrying=retrying),
     )
 
 
-def _open(codec: Codec, value: Value) -> Any:
-    return transcript_channel.pointer(value) or codec.unpack(value)
+def opened(codec: Codec, value: Value) -> Any:
+    if value.type.startswith(transcript_channel.PREFIX):
+        return transcript_channel.pointer(value)
+    return codec.unpack(value)
 
 
 def pending_writes(
-    codec: Codec, batches: Sequence[Writes], channels: Collection[str] | None = None
+    codec: Codec,
+    batches: Sequence[Writes],
+    channels: Collection[str] | None = None,
+    *,
+    retrying: bool = False,
 ) -> list[PendingWrite]:
-    """Of two ordinary writes in one place the first wins; of two special ones, the last."""
+    """Of two ordinary writes in one place the first wins; of two special ones, the last.
+
+    What a task wrote before its router failed gives way to its next attempt. LangGraph would take
+    the task for finished, so a run that is `retrying` does not get those writes either.
+    """
     chosen: dict[tuple[str, int], tuple[str, str, int, str, tuple[str, bytes]]] = {}
+    last_attempts = {batch.task_id: batch for batch in batches}
     for batch in batches:
-        for position, (channel, data) in enumerate(codec.unpack_writes(batch.payload)):
+        writes, task_id = codec.unpack_writes(batch.payload), batch.task_id
+        has_failed = batch.stopped == "error" and private.HANDLED_ERROR_CHANNEL not in dict(writes)
+        gives_way = has_failed and (retrying or last_attempts[task_id] is not batch)
+        for position, (channel, data) in enumerate(writes):
             index = WRITES_IDX_MAP.get(channel, position)
-            if index < 0 or (batch.task_id, index) not in chosen:
-                chosen[batch.task_id, index] = (
-                    batch.task_path,
-                    batch.task_id,
-                    index,
-                    channel,
-                    data,
-                )
+            if index < 0 or not (gives_way or (task_id, index) in chosen):
+                chosen[task_id, index] = (batch.task_path, task_id, index, channel, data)
     return [
         (task_id, channel, codec.load(data))
         for _, task_id, _, channel, data in sorted(chosen.values())
@@ -78,8 +87,13 @@ def pending_writes(
     ]
 
 
+def writes_before(child: Record, parent: Entry) -> list[Writes]:
+    """The writes that led from a checkpoint to its child."""
+    return [writes for writes in parent.writes if not child.outranks(writes)]
+
+
 def ancestry(
-    log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
+    thread: Thread, ns: str, target: Record | None, channels: Sequence[str]
 ) -> Steps[tuple[dict[str, Value], Trail]]:
     """Each channel's nearest stored value among the ancestors, and the way there."""
     seeds: dict[str, Value] = {}
@@ -92,19 +106,18 @@ def ancestry(
         # From the child down, which joins up with what is cached; then over any gap.
         for top in (record.id, record.parent_id):
             if record.parent_id not in page:
-                entries = yield from log.scan_cached(ns, top=top, limit=size)
+                entries = yield from thread.scan(ns, top=top, limit=size)
                 page = {entry.id: entry for entry in entries}
                 size *= 2
         entry = page.get(record.parent_id)
         if entry is None or entry.record is None:
             if lost := unseeded.intersection(record.delta_depths or ()):
-                log.forget()
                 raise OutdatedError(
-                    f"thread {log.thread_id!r} has lost checkpoint {record.parent_id}, "
+                    f"thread {thread.id!r} has lost checkpoint {record.parent_id}, "
                     f"which delta channel {min(lost)!r} needs"
                 )
             break
-        trail.append((unfenced(record, entry.writes), unseeded))
+        trail.append((writes_before(record, entry), unseeded))
         record = entry.record
         seeds |= {name: value for name in unseeded if (value := record.value(name))}
         unseeded = unseeded - seeds.keys()
@@ -112,15 +125,15 @@ def ancestry(
 
 
 def delta_history(
-    codec: Codec, log: ThreadLog, ns: str, target: Record | None, channels: Sequence[str]
+    codec: Codec, thread: Thread, ns: str, target: Record | None, channels: Sequence[str]
 ) -> Steps[dict[str, DeltaChannelHistory]]:
-    seeds, trail = yield from ancestry(log, ns, target, channels)
+    seeds, trail = yield from ancestry(thread, ns, target, channels)
     payloads = [writes.payload for batches, _ in trail for writes in batches]
-    yield from log.load_chunks([*seeds.values(), *payloads], codec.cipher)
+    yield from thread.load([*seeds.values(), *payloads], codec.cipher)
     histories = {name: DeltaChannelHistory(writes=[]) for name in channels}
     for batches, names in reversed(trail):
         for write in pending_writes(codec, batches, names):
             histories[write[1]]["writes"].append(write)
     for name, seed in seeds.items():
-        histories[name]["seed"] = _open(codec, seed)
+        histories[name]["seed"] = opened(codec, seed)
     return histories

@@ -12,24 +12,23 @@ from typing import Any
 import ormsgpack
 from langgraph.checkpoint import base
 
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format import messages
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import Record
+from langgraph_nappai.format.records import Entry, Record
 from langgraph_nappai.format.values import Target, Value
 
 TYPES: tuple[type, ...] = tuple(filter(None, (private.TranscriptWrite, private.TranscriptRef)))
-_PREFIX = "nappai:transcript:"
+PREFIX = "nappai:transcript:"
 
 
 def pointer(value: Value | None) -> Any:
     """The `TranscriptRef` of a stored value, or None if the value is no transcript."""
-    if value is None or not value.type.startswith(_PREFIX):
+    if value is None or not value.type.startswith(PREFIX):
         return None
-    head, _, transcript_id = value.type.removeprefix(_PREFIX).partition(":")
+    head, _, transcript_id = value.type.removeprefix(PREFIX).partition(":")
     return private.TranscriptRef(transcript_id, int(head))
 
 
@@ -41,7 +40,7 @@ def entries_of(codec: Codec, value: Value) -> list[Any]:
 
 def write(
     codec: Codec,
-    log: ThreadLog,
+    thread: Thread,
     ns: str,
     id: str,
     parent: Record | None,
@@ -54,16 +53,16 @@ def write(
         given = private.TranscriptWrite(given.transcript_id, given.head, given.head)
     _check_shape(given, is_new)
     name = given.transcript_id
-    type_ = f"{_PREFIX}{given.head}:{name}"
+    type_ = f"{PREFIX}{given.head}:{name}"
     packed = codec.entries([entry.value for entry in given.entries])
     added = b"".join(
         messages.pack((entry.message_id, one))
         for entry, one in zip(given.entries, packed, strict=True)
     )
-    later = yield from log.scan_cached(ns, bottom=parent.id if parent else "")
+    later = yield from thread.scan(ns, bottom=parent.id if parent else "")
     for entry in later:
         if entry.id == id and entry.record:
-            return (yield from _replayed(codec, log, entry.record, given))
+            return (yield from _replayed(codec, thread, entry.record, given))
     if given.entries and _last_seq(later, name) > given.base:
         raise base.TranscriptConflictError(f"transcript {name} has entries after {given.base}")
     if given.base == 0:
@@ -72,8 +71,8 @@ def write(
     if is_new:
         source, head = _source_in_parent(parent, given)
     else:
-        source, head = yield from _find(log, ns, None, name, given.head)
-    yield from log.load_chunks([source], codec.cipher)
+        source, head = yield from _find(thread, ns, None, name, given.head)
+    yield from thread.load([source], codec.cipher)
     if head == given.base:
         kept = codec.chunker.join(source)
     else:
@@ -81,12 +80,12 @@ def write(
     return codec.chunker.store(type_, kept + added, target._replace(previous=source))
 
 
-def read(codec: Codec, log: ThreadLog, ns: str, id: str | None, ref: Any) -> Steps[Any]:
-    value, head = yield from _find(log, ns, id, ref.transcript_id, ref.head)
+def read(codec: Codec, thread: Thread, ns: str, id: str | None, ref: Any) -> Steps[Any]:
+    value, head = yield from _find(thread, ns, id, ref.transcript_id, ref.head)
     if head == ref.head:
-        later = yield from log.scan_cached(ns, bottom=id or "")
+        later = yield from thread.scan(ns, bottom=id or "")
         head = _last_seq(later, ref.transcript_id)
-    yield from log.load_chunks([value], codec.cipher)
+    yield from thread.load([value], codec.cipher)
     entries = entries_of(codec, value)[: ref.head]
     return private.Transcript(ref.transcript_id, entries, head > ref.head)
 
@@ -119,10 +118,10 @@ def _source_in_parent(parent: Record | None, given: Any) -> tuple[Value, int]:
     )
 
 
-def _replayed(codec: Codec, log: ThreadLog, stored: Record, given: Any) -> Steps[Value]:
+def _replayed(codec: Codec, thread: Thread, stored: Record, given: Any) -> Steps[Value]:
     for value, head in _versions(stored, given.transcript_id):
         if head == given.head:
-            yield from log.load_chunks([value], codec.cipher)
+            yield from thread.load([value], codec.cipher)
             held = [message_id for message_id, _ in _pairs(codec, value)[given.base :]]
             if held != [entry.message_id for entry in given.entries]:
                 raise base.TranscriptConflictError(f"checkpoint {stored.id} has other entries")
@@ -131,15 +130,15 @@ def _replayed(codec: Codec, log: ThreadLog, stored: Record, given: Any) -> Steps
 
 
 def _find(
-    log: ThreadLog, ns: str, id: str | None, name: str, needed: int
+    thread: Thread, ns: str, id: str | None, name: str, needed: int
 ) -> Steps[tuple[Value, int]]:
     """A value with the first `needed` entries of a transcript: checkpoint `id`'s, if it has one."""
     own = None
     if id:
-        own = yield from log.recall(ns, id)
+        own = yield from thread.entry(ns, id)
     found = [v for v in _versions(own and own.record, name) if v[1] >= needed]
     if not found:
-        entries = yield from log.scan_cached(ns)
+        entries = yield from thread.scan(ns)
         found = [v for entry in entries for v in _versions(entry.record, name) if v[1] >= needed]
     if not found:
         raise ValueError(f"transcript {name} is not stored as far as entry {needed}")

@@ -5,30 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from langgraph_nappai.checkpoint import inbox
-from langgraph_nappai.checkpoint.log.backend import LAST
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.steps import Steps, ready
-from langgraph_nappai.format.layout import CHECKPOINTS, CHUNKS
-from langgraph_nappai.format.records import ROOT, tips_of
-
-_ROWS_PER_READ = 64  # a chunk may take 256 KiB
+from langgraph_nappai.format.records import ROOT, Entry, Header, entries_of
 
 
 def details(saver: Checkpointer, thread_id: str, most_steps: int) -> Steps[dict[str, Any]]:
-    log, _ = yield from saver._threads.read(thread_id, use=False)
-    thread = yield from log.survey()
-    entries = [entry for some in thread.values() for entry in some]
-    chains = {tip.chain for entry in entries for tip in tips_of(entry.values())}
-    size = 0
-    for section in (*(CHECKPOINTS + ns for ns in thread), *(CHUNKS + chain for chain in chains)):
-        size += yield from _size(log, section)
-    latest = [(entry, entry.visible) for entry in thread[ROOT] if entry.visible][:most_steps]
-    codec = log.codec(saver.serde)
-    yield from log.load_chunks([record.metadata for _, record in latest], codec.cipher)
+    thread = yield from saver.threads.backend.read(thread_id, use=False)
+    survey = yield from thread.survey()
+    size = yield from thread.stored_bytes(survey)
+    latest = [(entry, entry.visible) for entry in survey[ROOT] if entry.visible][:most_steps]
+    codec = thread.codec(saver.serde)
+    yield from thread.load([record.metadata for _, record in latest], codec.cipher)
     steps = [
         {
             "step": metadata.get("step"),
@@ -40,34 +30,24 @@ def details(saver: Checkpointer, thread_id: str, most_steps: int) -> Steps[dict[
         for entry, record in reversed(latest)
         for metadata in [codec.unpack(record.metadata)]
     ]
-    checkpoints = sum(1 for entry in entries if entry.visible)
+    checkpoints = sum(1 for entry in entries_of(survey) if entry.visible)
     return {"checkpoints": checkpoints, "stored_bytes": size, "steps": steps}
 
 
 def matching(saver: Checkpointer, metadata: dict[str, Any]) -> Steps[list[str]]:
     """The threads that `delete_threads` would erase."""
     query = inbox.ThreadQuery(metadata=metadata, include_expired=lambda _: ready(True))
-    found = yield from inbox.Search(saver.serde, saver._threads, query).run()
+    found = yield from inbox.Search(saver.serde, saver.threads.turns, query).run()
     return [thread.thread_id for thread in found]
 
 
 def has_rows(saver: Checkpointer, thread_id: str) -> Steps[bool]:
     """Whether there is anything to delete. This needs no key, as it opens no value."""
-    log, _ = yield from saver._threads.read(thread_id, use=False)
-    if log.header.format or log.header.listing or log.expired:
+    backend = saver.threads.backend
+    thread = yield from backend.read(thread_id, use=False)
+    if thread.latest or thread.labels or thread.header != Header():
         return True
-    return bool((yield from saver._list_keys(thread_id=thread_id)))
-
-
-def _size(log: ThreadLog, section: str) -> Steps[int]:
-    size, cursor = 0, None
-    while True:
-        rows, cursor = yield from log.backend.read(
-            log.owner, section, LAST, "", _ROWS_PER_READ, cursor
-        )
-        size += sum(len(row.body or b"") for row in rows)
-        if cursor is None:
-            return size
+    return bool((yield from backend.state_keys(thread_id)))
 
 
 def _tasks(entry: Entry) -> list[str]:

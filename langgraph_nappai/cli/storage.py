@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +17,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
-from langgraph_nappai.backends.sqlite import chat, checkpoints
-from langgraph_nappai.backends.sqlite.database import Database, Schema
+from langgraph_nappai.backends.sqlite.chat import SqliteChatMemory
+from langgraph_nappai.backends.sqlite.checkpointer import SqliteCheckpointer
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import run
@@ -92,7 +92,7 @@ class Storage:
             "_read_only": read_only,
         }
         if self.sqlite is not None:
-            return checkpoints.SqliteCheckpointer(self.sqlite, **options)
+            return SqliteCheckpointer(self.sqlite, **options)
         from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
 
         return CassandraCheckpointer(table_prefix=self.table_prefix, **self._cluster(), **options)
@@ -100,19 +100,21 @@ class Storage:
     def memory(self, read_only: bool = True, **options: Any) -> ChatMemory:
         options |= {"ttl": self.chat_ttl, "_read_only": read_only}
         if (file := self._chat_file()) is not None:
-            return chat.SqliteChatMemory(file, **options)
+            return SqliteChatMemory(file, **options)
         from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
 
         options["table_name"] = self.chat_table or _CHAT_TABLE
         return CassandraChatMemory(**self._cluster(), **options)
 
     def has_checkpoints(self) -> bool:
-        return _has_tables(self.sqlite, checkpoints.SCHEMA, self.checkpointer)
+        with self.checkpointer() as saver:
+            return run(saver.threads.backend.has_tables())
 
     def has_transcripts(self) -> bool:
         """It is an error if a chat table or file was named and is not there."""
         file = self._chat_file()
-        found = _has_tables(file, chat.SCHEMA, self.memory)
+        with self.memory() as memory:
+            found = run(memory.backend.has_tables())
         if not found and (named := self.chat_sqlite or (file is None and self.chat_table)):
             raise StorageError(f"{named} holds no transcripts: its tables are missing")
         return found
@@ -166,14 +168,6 @@ class Storage:
     def _cluster(self) -> dict[str, Any]:
         given = {"keyspace": self.keyspace, "cluster_kwargs": self.cluster_kwargs}
         return {"connection": self._credential(), **given}
-
-
-def _has_tables(file: str | None, schema: Schema, on_cassandra: Callable[[], Any]) -> bool:
-    database = on_cassandra()._database if file is None else Database(file, schema, read_only=True)
-    try:
-        return bool(run(database.has_tables()))
-    finally:
-        run(database.close())
 
 
 @contextmanager

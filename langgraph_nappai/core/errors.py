@@ -23,10 +23,6 @@ class OutdatedError(StorageError):
     """A thread changed under an operation. A caller sees this only after several retries."""
 
 
-class IndexUnreadableError(StorageError):
-    """Storage refuses to read a part of the index, so every thread has to be looked at."""
-
-
 class MissingCheckpointError(NappaiError):
     """A run was started from a checkpoint that is not stored, or is no longer."""
 
@@ -35,12 +31,24 @@ class ThreadDeletedError(NappaiError):
     """The thread was deleted while this run was in flight."""
 
 
+class ThreadBusyError(NappaiError, TimeoutError):
+    """Another run, or a `lock`, has the thread. Nothing was run or stored."""
+
+
+class ResumeError(NappaiError):
+    """The thread is gone, has moved on, or waits at a node that this graph lacks."""
+
+
 class ThreadLimitError(NappaiError):
     """`max_threads` is reached, and no thread can be dropped."""
 
 
 class NamedStateError(NappaiError):
     """A save, load or clear has the status `error`."""
+
+
+def deleted(thread_id: str) -> ThreadDeletedError:
+    return ThreadDeletedError(f"thread {thread_id!r} was deleted while this run was in flight")
 
 
 def check_format(found: int, known: int, what: str) -> None:

@@ -5,9 +5,11 @@ tests/core/test_private.py pins each one, so a release that moves it fails there
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
 from langgraph.checkpoint.base import id as id_generator
 from langgraph.checkpoint.serde import types
@@ -24,6 +26,10 @@ CHECKPOINT_VERSION = 4  # the `v` of a checkpoint that LangGraph reads without m
 DEEP_AGENT_SUMMARY = "_summarization_event"
 # With `__dict__`, these hold the whole state of a pydantic model.
 PYDANTIC_SLOTS = ("__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
+# LangGraph hands entries of `configurable` down to nodes and subgraphs, and shows none so named.
+HIDDEN_CONFIG_PREFIX = "__pregel_"
+INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")  # a dict with only such keys answers by id
+_DEEPEST_CALL = 16  # frames from LangGraph to us, with room for a wrapper around the saver
 
 DeltaSnapshot: Any = types._DeltaSnapshot
 # `TranscriptChannel` came with langgraph-checkpoint 4.4. Before that, these are None.
@@ -33,13 +39,50 @@ TranscriptRef: Any = getattr(types, "_TranscriptRef", None)
 TranscriptWrite: Any = getattr(types, "_TranscriptWrite", None)
 
 
-def runtime_of(configurable: Mapping[str, Any]) -> Any:
-    """The `Runtime` of the graph run that a config belongs to, or None."""
-    return configurable.get("__pregel_runtime")
+class Loop(Protocol):
+    """LangGraph's `PregelLoop`, which carries out one run of a graph or of a subgraph."""
+
+    input: Any
+    config: Any
+    checkpoint_config: Any
+    durability: str
+    status: str
+    nodes: Mapping[str, Any]
+    specs: Mapping[str, Any]  # the graph's channels
+    interrupt_before: Any
+    interrupt_after: Any
+    stack: Any  # an `ExitStack` or `AsyncExitStack` that unwinds after the run's last write
+    manager: Any  # the callback manager, which hears of a run that fails before it has a stack
 
 
-def is_in_task(configurable: Mapping[str, Any]) -> bool:
-    return "__pregel_task_id" in configurable
+def starting_loop() -> Loop | None:
+    """The loop that makes the present call in order to begin, if one does.
+
+    LangGraph tells a saver neither where a run begins nor where it ends.
+    """
+    frame = _caller(("__enter__", "__aenter__"), "langgraph.pregel._loop")
+    return frame and frame.f_locals.get("self")
+
+
+def is_updating_state() -> bool:
+    """Whether `update_state` makes the present call."""
+    return _caller(("perform_superstep", "aperform_superstep"), "langgraph.pregel.main") is not None
+
+
+def control_of(configurable: Mapping[str, Any]) -> object:
+    """An object that all calls of one run have in their config, and other calls have not."""
+    return getattr(configurable.get("__pregel_runtime"), "control", None)
+
+
+def _caller(functions: tuple[str, str], module: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_DEEPEST_CALL):
+        if frame is None:
+            break
+        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def advance_checkpoint_ids(ticks: int) -> None:

@@ -8,9 +8,11 @@ changes. A chunk together with all those before it is addressed by a `Tip`.
 from __future__ import annotations
 
 import os
+import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import ormsgpack
 from langgraph.checkpoint.serde.base import CipherProtocol
@@ -21,6 +23,23 @@ Blob: TypeAlias = bytes | tuple[str, bytes]  # plain bytes, or a cipher's name a
 Cipher: TypeAlias = CipherProtocol | None
 
 LARGEST_CHUNK = 256 * 1024
+_SEALED = b"\xc1"  # begins no MessagePack value, and so no body of format 1 or 2
+
+
+def seal(content: object) -> bytes:
+    """The body of a row: MessagePack behind its checksum."""
+    data = ormsgpack.packb(content)
+    return _SEALED + zlib.crc32(data).to_bytes(4) + data
+
+
+def unseal(body: bytes) -> Any:
+    is_sealed = body.startswith(_SEALED)
+    data = body[5:] if is_sealed else body
+    if not is_sealed or body[1:5] == zlib.crc32(data).to_bytes(4):
+        with suppress(ValueError):
+            if isinstance(content := ormsgpack.unpackb(data), list):
+                return content
+    raise UnreadableError("stored data is damaged: a row fails its checksum")
 
 
 def encrypt(data: bytes, cipher: Cipher) -> Blob:
@@ -66,9 +85,10 @@ class Branch:
 
     def up_to(self, end: int) -> Branch:
         """This branch if it stops at `end`, or else a copy that does."""
-        if end == len(self.data):
-            return self
-        copy, count = Branch(self.chain, self.encrypted), bisect_right(self.ends, end)
+        return self if end == len(self.data) else self.copy(end, self.encrypted)
+
+    def copy(self, end: int, encrypted: bool) -> Branch:
+        copy, count = Branch(self.chain, encrypted), bisect_right(self.ends, end)
         copy.data, copy.ends, copy.nonces = self.data[:end], self.ends[:count], self.nonces[:count]
         return copy
 
@@ -78,8 +98,7 @@ class Branch:
         for index in range(bisect_right(ends, low), bisect_right(ends, high)):
             before = (ends[index - 1], nonces[index - 1]) if index else None
             blob = encrypt(bytes(self.data[before[0] if before else 0 : ends[index]]), cipher)
-            body = ormsgpack.packb((ends[index], nonces[index], before, blob))
-            yield ends[index], nonces[index], body
+            yield ends[index], nonces[index], seal((ends[index], nonces[index], before, blob))
 
 
 class Tip:
@@ -96,7 +115,7 @@ class Tip:
 
 def link(tip: Tip, bodies: Iterable[bytes], known: list[Branch], cipher: Cipher) -> Branch | None:
     """The branch that holds `tip`, from stored chunks on top of a known branch; None at a gap."""
-    stored = {(one[0], one[1]): one for one in map(ormsgpack.unpackb, bodies)}
+    stored = {(one[0], one[1]): one for one in map(unseal, bodies)}
     missing = []
     address, base = (tip.end, tip.nonce), None
     while address and not (base := next((b for b in known if b.has(*address)), None)):

@@ -34,6 +34,14 @@ def split_serde(serde: SerializerProtocol) -> tuple[SerializerProtocol, Cipher]:
     return (serde.serde, serde.cipher) if type(serde) is EncryptedSerializer else (serde, None)
 
 
+def reads_same_bytes(old: SerializerProtocol, new: SerializerProtocol) -> bool:
+    """If so, a copy makes no objects, and needs none of the application's classes."""
+    (old, _), (new, _) = split_serde(old), split_serde(new)
+    if type(old) is JsonPlusSerializer and type(new) is JsonPlusSerializer:
+        return new.pickle_fallback or not old.pickle_fallback
+    return old is new
+
+
 def refusal(
     serde: SerializerProtocol, values: Iterable[tuple[str, Any]], error: Exception
 ) -> Exception:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from langgraph_nappai.core.steps import DONE, Steps
+from langgraph_nappai.core.steps import DONE, Steps, ready
 
 # Seconds by which marks outlive `ttl`. They are written before their rows, and read after them.
 MARKS_OUTLIVE = 10
@@ -81,6 +81,10 @@ class ChatBackend(ABC):
     @abstractmethod
     def sessions(self, cursor: Any) -> Steps[tuple[list[str], Any]]:
         """A page of ids and the cursor of the next. None is before the first and after the last."""
+
+    def has_tables(self) -> Steps[bool]:
+        """False only if it was opened read-only, where nothing was ever stored."""
+        return ready(True)
 
     def close(self) -> Steps[None]:
         return DONE

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of
-from langgraph_nappai.core.steps import DONE, Closing, Steps, paged_twins, run, twins
+from langgraph_nappai.core.steps import Closing, Steps, paged_twins, run, twins
 from langgraph_nappai.history import branch
 from langgraph_nappai.history.attempts import Attempts
 from langgraph_nappai.history.backend import ChatBackend
@@ -23,7 +23,7 @@ class ChatHistory(BaseChatMessageHistory):
     """The messages of one session, oldest first. A chat memory makes it."""
 
     def __init__(self, session: Session, memory: ChatMemory) -> None:
-        self._session = session
+        self.session = session
         self._memory = memory
         self._just_read: dict[Session, Newest] = {}  # spares the next write a read
 
@@ -33,11 +33,11 @@ class ChatHistory(BaseChatMessageHistory):
     @property
     def session_id(self) -> str:
         """Assigning to it turns this history to another session."""
-        return self._session.id
+        return self.session.id
 
     @session_id.setter
     def session_id(self, session_id: inputs.Id) -> None:
-        self._session = self._memory(session_id)._session
+        self.session = self._memory(session_id).session
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -46,8 +46,7 @@ class ChatHistory(BaseChatMessageHistory):
 
     def _get_messages(self) -> Steps[list[BaseMessage]]:
         """The async form of `messages`."""
-        session = self._session
-        yield from self._write_deferred(session)
+        session = self.session
         page = yield from session.rows()
         self._just_read = {session: Newest(page[0].id.time, page[0].written) if page else Newest()}
         return [message for _, message in session.decode(reversed(page))]
@@ -56,8 +55,7 @@ class ChatHistory(BaseChatMessageHistory):
         self, n: inputs.Count = 10, *, include_system: bool = False, start_on: StartOn = None
     ) -> Steps[list[BaseMessage]]:
         """`recent_messages` of the current branch, reading about `n` rows."""
-        session, wanted = self._session, inputs.count(n, "n")
-        yield from self._write_deferred(session)
+        session, wanted = self.session, inputs.count(n, "n")
         reader, size = branch.BranchReader(session, guess=True), max(wanted, 1)
         found = yield from reader.read(size)
         while reader.has_more and not any(starts_turn(message) for _, message in found):
@@ -77,9 +75,8 @@ class ChatHistory(BaseChatMessageHistory):
         Args:
             before: The id of a message, such as the first of a page. The page ends ahead of it.
         """
-        session, most = self._session, inputs.count(limit, "limit")
+        session, most = self.session, inputs.count(limit, "limit")
         id = None if inputs.is_blank(before) else inputs.message_id(before, "before")
-        yield from self._write_deferred(session)
         return (yield from branch.page(session, most, id))
 
     def add_user_message(self, message: HumanMessage | str) -> None:
@@ -97,26 +94,19 @@ class ChatHistory(BaseChatMessageHistory):
         if is_pair or isinstance(messages, BaseMessage | str | dict):
             raise TypeError("add_messages takes a list; use add_message for a single message")
         if listed := list(messages):
-            session = self._session
-            yield from self._write_deferred(session)
+            session = self.session
             newest = self._just_read.pop(session, None)
             yield from self._memory._attempts.append(session, listed, newest)
 
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
-        yield from self._write_deferred(self._session)
-        newest = yield from self._session.newest()
+        newest = yield from self.session.newest()
         return date_of(newest.ticks) if newest.ticks else None
 
     def _clear(self) -> Steps[None]:
         """Erase the session."""
         self._just_read = {}
-        yield from self._write_deferred(self._session)
-        yield from self._session.clear()
-
-    def _write_deferred(self, session: Session) -> Steps[None]:
-        write = self._memory._deferred.get(session.id)
-        return write() if write else DONE
+        yield from self.session.clear()
 
     aget_messages = twins(_get_messages)[1]
     page, apage = twins(_page)
@@ -128,11 +118,9 @@ class ChatHistory(BaseChatMessageHistory):
 
 class ChatMemory(Closing):
     def __init__(self, backend: ChatBackend, skip_unreadable: bool) -> None:
-        self._backend = backend
+        self.backend = backend
         self._skip_unreadable = inputs.flag(skip_unreadable, "skip_unreadable")
         self._attempts = Attempts()
-        # A checkpointer may defer a turn's rows. By session, these are the calls that write them.
-        self._deferred: dict[str, Callable[[], Steps[None]]] = {}
 
     def __call__(self, session_id: inputs.Id) -> ChatHistory:
         """The history of a session. This does no I/O."""
@@ -140,7 +128,7 @@ class ChatMemory(Closing):
         if not id:
             raise ValueError("session_id must not be empty")
         inputs.check_key(id, "session_id")
-        return ChatHistory(Session(self._backend, id, self._skip_unreadable), self)
+        return ChatHistory(Session(self.backend, id, self._skip_unreadable), self)
 
     def _sessions(self) -> Iterator[Steps[list[str]]]:
         """The ids of all sessions, lazily and in no particular order."""
@@ -148,8 +136,8 @@ class ChatMemory(Closing):
 
         def page() -> Steps[list[str]]:
             nonlocal cursor
-            ids, cursor = yield from self._backend.sessions(cursor)
-            audit(self._backend, "list", None)
+            ids, cursor = yield from self.backend.sessions(cursor)
+            audit(self.backend, "list", None)
             return ids
 
         yield page()
@@ -157,6 +145,6 @@ class ChatMemory(Closing):
             yield page()
 
     def _close(self) -> Steps[None]:
-        return self._backend.close()
+        return self.backend.close()
 
     sessions, asessions = paged_twins(_sessions)

@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 
 from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
-from langgraph_nappai.backends.ram.checkpoints import InMemoryCheckpointer
+from langgraph_nappai.backends.ram.checkpointer import InMemoryCheckpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.history.memory import ChatMemory
 

@@ -10,20 +10,17 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
 from langgraph_nappai.checkpoint import transcript_channel
-from langgraph_nappai.checkpoint.ids import next_version
-from langgraph_nappai.checkpoint.locks import unfenced
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
-from langgraph_nappai.checkpoint.reading import delta_history, pending_writes
+from langgraph_nappai.checkpoint.reading import delta_history, pending_writes, writes_before
 from langgraph_nappai.checkpoint.status import is_trigger
-from langgraph_nappai.checkpoint.writing import PutRequest
+from langgraph_nappai.checkpoint.writing import PutRequest, next_version
 from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import ROOT, Record
+from langgraph_nappai.format.records import ROOT, Entry, Record
 from langgraph_nappai.history import rows
-from langgraph_nappai.mirror.items import UNANSWERED_PREFIX
+from langgraph_nappai.mirror.items import is_fallback
 
 _ROLES = ("user", "human", "assistant", "ai", "system")
 
@@ -34,7 +31,6 @@ class StoredPut(NamedTuple):
     record: Record
     given: Any
     only_grew: bool  # they are the parent checkpoint's messages, and then some more
-    may_defer: bool  # the run holds the thread's lock and has more to do
 
 
 def check(key: str, put: PutRequest) -> None:
@@ -72,16 +68,16 @@ def _holds_messages(value: Any) -> bool:
 
 
 def added(
-    codec: Codec, log: ThreadLog, key: str, put: StoredPut, length: int
+    codec: Codec, thread: Thread, key: str, put: StoredPut, length: int
 ) -> Steps[list[Any] | None]:
     """What a put appends to a list of `length` messages, or None if it does more than that."""
-    record, given, only_grew, _ = put
+    record, given, only_grew = put
     if key in (record.delta_depths or ()):
-        parent = yield from log.recall(ROOT, record.parent_id or "")
-        batches = unfenced(record, parent.writes if parent else ())
-        yield from log.load_chunks([batch.payload for batch in batches], codec.cipher)
+        parent = yield from thread.entry(ROOT, record.parent_id or "")
+        batches = writes_before(record, parent) if parent else []
+        yield from thread.load([batch.payload for batch in batches], codec.cipher)
         writes = [value for *_, value in pending_writes(codec, batches, [key])]
-        return None if any(map(_replaces, writes)) else _replay([], writes)
+        return None if any(map(_replaces, writes)) else replay([], writes)
     if isinstance(given, list):
         return given[length:] if only_grew or not length else None
     if getattr(given, "base", None) == length and given.parent_transcript_id is None:
@@ -89,16 +85,16 @@ def added(
     return None
 
 
-def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Steps[list[Any]]:
+def stored(codec: Codec, thread: Thread, record: Record | None, key: str) -> Steps[list[Any]]:
     """The messages of a stored checkpoint, in any kind of channel."""
     if record and key in (record.delta_depths or ()):
-        histories = yield from delta_history(codec, log, ROOT, record, [key])
+        histories = yield from delta_history(codec, thread, ROOT, record, [key])
         seed, writes = histories[key].get("seed"), histories[key]["writes"]
-        return _replay(_unwrapped(seed) or [], [value for *_, value in writes])
+        return replay(_unwrapped(seed) or [], [value for *_, value in writes])
     value = record.value(key) if record else None
     if value is None:
         return []
-    yield from log.load_chunks([value], codec.cipher)
+    yield from thread.load([value], codec.cipher)
     if transcript_channel.pointer(value):
         return [entry.value for entry in transcript_channel.entries_of(codec, value)]
     messages = _unwrapped(codec.unpack(value))
@@ -106,10 +102,10 @@ def stored(codec: Codec, log: ThreadLog, record: Record | None, key: str) -> Ste
 
 
 def with_task_writes(
-    codec: Codec, log: ThreadLog, entry: Entry, key: str, messages: list[Any]
+    codec: Codec, thread: Thread, entry: Entry, key: str, messages: list[Any]
 ) -> Steps[list[Any]]:
     """`messages`, and those that the checkpoint's finished tasks add, as `get_state` shows them."""
-    yield from log.load_chunks([batch.payload for batch in entry.writes], codec.cipher)
+    yield from thread.load([batch.payload for batch in entry.writes], codec.cipher)
     result = list(messages)
     for *_, write in pending_writes(codec, entry.writes, [key]):
         new = [] if _replaces(write) else _listed(write)
@@ -122,7 +118,7 @@ def with_task_writes(
     return result
 
 
-def _replay(seed: list[Any], writes: list[Any]) -> list[Any]:
+def replay(seed: list[Any], writes: list[Any]) -> list[Any]:
     """A `DeltaChannel`'s messages. Its reducer is out of reach; this merges as `add_messages`."""
     state: dict[object, Any] = {}
     for write in (seed, *writes):
@@ -178,7 +174,7 @@ def is_between_steps(head: CheckpointTuple | None, messages: list[Any]) -> bool:
     """Whether nodes are due only after an `update_state`, and no tool call awaits them."""
     if head is None or head.pending_writes or head.metadata.get("source") != "update":
         return False
-    return not any(str(getattr(one, "id", "")).startswith(UNANSWERED_PREFIX) for one in messages)
+    return not any(map(is_fallback, messages))
 
 
 def with_messages(
@@ -209,4 +205,4 @@ def with_messages(
     changed = dict.fromkeys([key, *dropped], next_version(max(versions.values(), default=None)))
     versions.update(changed)
     parent_id = head.checkpoint["id"] if head else None
-    return PutRequest(ROOT, parent_id, checkpoint, metadata, {}, changed)
+    return PutRequest(ROOT, parent_id, checkpoint, metadata, changed)

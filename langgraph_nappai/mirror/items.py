@@ -152,7 +152,18 @@ def _is_json(given: object) -> bool:
         return False
 
 
-def repaired(state: list[Any]) -> list[Any]:
+def is_fallback(item: Any) -> bool:
+    return str(getattr(item, "id", "")).startswith(UNANSWERED_PREFIX)
+
+
+def kind_of(item: Any) -> Any:
+    """A message's type or role."""
+    if isinstance(item, dict):
+        return item.get("role") or item.get("type")
+    return getattr(item, "type", None)
+
+
+def repaired(state: list[Any], text: str = LOST) -> list[Any]:
     """The list with each tool call answered once, right after it is made, as providers demand."""
     # Each group is a message with its results, and fallback results for calls that have none.
     groups: list[tuple[list[Any], list[ToolMessage]]] = []
@@ -180,7 +191,7 @@ def repaired(state: list[Any]) -> list[Any]:
             if name is not None:
                 id = unique(f"{UNANSWERED_PREFIX}{message and message.id}-{call_id}", taken_ids)
                 taken_ids.add(id)
-                fallback = ToolMessage(LOST, id=id, tool_call_id=call_id, name=name, status="error")
+                fallback = ToolMessage(text, id=id, tool_call_id=call_id, name=name, status="error")
                 groups[-1][1].append(fallback)
             made[call_id].append((len(groups) - 1, fallback))
         waiting |= made

@@ -13,22 +13,21 @@ from typing import Any, NamedTuple, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory
 
-from langgraph_nappai.checkpoint import ids
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.reading import as_tuple, config_of, delta_history
 from langgraph_nappai.checkpoint.writing import PutRequest, missing
 from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import new_id
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import ROOT, Record
+from langgraph_nappai.format.records import ROOT, Entry, Record
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.items import NO_ID, as_items
 
 # In a rewind's metadata, the id of the first message that it lacks. The underscores keep it out of
 # the thread's metadata.
 REPLACES = "__replaces_message"
-_PREFIX = "before:"
+PREFIX = "before:"
 
 
 class Rewind(NamedTuple):
@@ -39,29 +38,21 @@ class Rewind(NamedTuple):
     message_id: str
 
     def __str__(self) -> str:
-        return _PREFIX + ":".join(self)
+        return PREFIX + ":".join(self)
 
     @staticmethod
-    def named_by(config: RunnableConfig) -> Rewind | None:
-        id = config["configurable"].get("checkpoint_id")
-        if not (isinstance(id, str) and id.startswith(_PREFIX)):
-            return None
-        parts = id.removeprefix(_PREFIX).split(":", 2)
+    def parse(id: str) -> Rewind | None:
+        parts = id.removeprefix(PREFIX).split(":", 2)
         return Rewind(*parts) if len(parts) == len(Rewind._fields) else None
-
-
-def at(config: RunnableConfig, checkpoint_id: str | None) -> RunnableConfig:
-    configurable = {**config["configurable"], "checkpoint_id": checkpoint_id}
-    return {**config, "configurable": configurable}
 
 
 class Rewinder(NamedTuple):
     codec: Codec
-    log: ThreadLog
+    thread: Thread
     key: str
 
     def config_before(self, head: Entry, message_id: str) -> Steps[RunnableConfig | None]:
-        entries = yield from self.log.scan(ROOT, top=head.id)
+        entries = yield from self.thread.scan(ROOT, top=head.id)
         branch = _lineage(entries, head.id)
         first = yield from self._first_with(branch, message_id)
         if first is None:
@@ -75,16 +66,16 @@ class Rewinder(NamedTuple):
             start = branch[first + 2] if holds_input and first + 2 < len(branch) else parent
             if not (added or start.writes):
                 id = start.id
-        return config_of(self.log.thread_id, ROOT, id)
+        return config_of(self.thread.id, ROOT, id)
 
     def base_of(self, rewind: Rewind) -> Steps[tuple[Entry, Entry | None]]:
         """A rewind's source, and the checkpoint that gives it all but its messages."""
-        source = yield from self.log.recall(ROOT, rewind.source_id)
+        source = yield from self.thread.entry(ROOT, rewind.source_id)
         if not (source and source.record):
-            raise missing(self.log.thread_id, rewind.source_id)
+            raise missing(self.thread.id, rewind.source_id)
         if not source.record.parent_id:
             return source, None
-        parent = yield from self.log.recall(ROOT, source.record.parent_id)
+        parent = yield from self.thread.entry(ROOT, source.record.parent_id)
         if not (parent and parent.visible):  # so the other keys keep their later values
             return source, source
         is_empty = not parent.visible.parent_id and parent.visible.value(private.INPUT_CHANNEL)
@@ -97,23 +88,26 @@ class Rewinder(NamedTuple):
         _, base = yield from self.base_of(rewind)
         parent_id = yield from self._parent_id(base)
         child = base.record._replace(parent_id=parent_id) if base and base.record else None
-        return (yield from delta_history(self.codec, self.log, ROOT, child, channels))
+        return (yield from delta_history(self.codec, self.thread, ROOT, child, channels))
 
     def request(self, rewind: Rewind) -> Steps[PutRequest]:
         """The put that stores a rewind."""
-        codec, log, key = self
+        codec, thread, key = self
         source, base = yield from self.base_of(rewind)
         parent = base.record if base and base is not source else None
         old, added = yield from self._split(source.record, parent, rewind.message_id)
-        head = (yield from as_tuple(codec, log, ROOT, base)) if base else None
-        before = yield from channel.stored(codec, log, base and base.record, key)
+        head = (yield from as_tuple(codec, thread, ROOT, base)) if base else None
+        before = yield from channel.stored(codec, thread, base and base.record, key)
         put = channel.with_messages(key, before, old + added, head, bool(added) or base is source)
         put.checkpoint["id"] = rewind.own_id
         put.metadata[REPLACES] = rewind.message_id
         return put._replace(parent_id=(yield from self._parent_id(base)))
 
-    def read(self, rewind: Rewind) -> Steps[CheckpointTuple]:
-        rewind, thread_id = rewind._replace(own_id=ids.new_id()), self.log.thread_id
+    def read(self, rewind: Rewind) -> Steps[CheckpointTuple | None]:
+        source = yield from self.thread.find(ROOT, rewind.source_id)
+        if source is None:
+            return None
+        rewind, thread_id = rewind._replace(own_id=new_id()), self.thread.id
         put = yield from self.request(rewind)
         parent = config_of(thread_id, ROOT, put.parent_id) if put.parent_id else None
         config = config_of(thread_id, ROOT, str(rewind))
@@ -122,18 +116,18 @@ class Rewinder(NamedTuple):
     def _parent_id(self, base: Entry | None) -> Steps[str | None]:
         """A child of `base` would replay its writes, so a rewind is its sibling where it can be."""
         id = base.record.parent_id if base and base.record else None
-        parent = (yield from self.log.recall(ROOT, id)) if id else None
+        parent = (yield from self.thread.entry(ROOT, id)) if id else None
         return base.id if base and id and not (parent and parent.visible) else id
 
     def _split(
         self, source: Record | None, parent: Record | None, message_id: str
     ) -> Steps[tuple[list[Any], list[Any]]]:
         """The parent's messages, and those that `source` adds ahead of this one."""
-        old = yield from channel.stored(self.codec, self.log, parent, self.key)
-        new = yield from channel.stored(self.codec, self.log, source, self.key)
+        old = yield from channel.stored(self.codec, self.thread, parent, self.key)
+        new = yield from channel.stored(self.codec, self.thread, source, self.key)
         known, keys = {item.key for item in as_items(old)}, [item.key for item in as_items(new)]
         if message_id not in keys:
-            raise ValueError(f"thread {self.log.thread_id!r} has no message {message_id!r} there")
+            raise ValueError(f"thread {self.thread.id!r} has no message {message_id!r} there")
         return old, [new[n] for n in range(keys.index(message_id)) if keys[n] not in known]
 
     def _first_with(self, branch: list[Entry], message_id: str) -> Steps[int | None]:
@@ -153,7 +147,7 @@ class Rewinder(NamedTuple):
         return low
 
     def _has(self, entry: Entry, message_id: str) -> Steps[bool]:
-        messages = yield from channel.stored(self.codec, self.log, entry.record, self.key)
+        messages = yield from channel.stored(self.codec, self.thread, entry.record, self.key)
         if message_id.startswith(NO_ID):
             return any(item.key == message_id for item in as_items(messages))
         return message_id in map(channel.id_of, messages)
@@ -165,7 +159,7 @@ class Rewinder(NamedTuple):
         if message_id.startswith(NO_ID) or not (value or parents):
             return True
         values = [value] if value else [batch.payload for batch in parents[0].writes]
-        yield from self.log.load_chunks(values, self.codec.cipher)
+        yield from self.thread.load(values, self.codec.cipher)
         return any(self.codec.may_contain(one, message_id) for one in values)
 
 

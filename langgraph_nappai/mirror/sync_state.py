@@ -26,7 +26,7 @@ from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest
 
 _BYTES_PER_MESSAGE = 500
 
-_EMPTY = "empty"  # the fingerprint of a transcript without rows
+EMPTY = "empty"  # the fingerprint of a transcript without rows
 
 
 class SyncState:
@@ -36,8 +36,8 @@ class SyncState:
         self.cursor = position  # the checkpoint that writes are planned up to
         self.digests: dict[str, bytes] = {}  # of that checkpoint's messages, by key and in order
         self.length: int | None = 0  # their number, or None if the next put must compare them all
-        self.is_pulled = False  # the graph's state has all that the transcript had when loaded
-        self.pull_postponed_at: object = None  # the checkpoint at which a pull last had to wait
+        self.is_absorbed = False  # the graph's state has all that the transcript had when loaded
+        self.postponed_at: int | None = None  # the thread's stamp when absorbing last had to wait
         self._tracked: dict[str, TrackedRow] = {}
         self._ahead: set[str] = set()  # the keys of messages that only a task's writes have
         self._newest: Row | None = None
@@ -94,15 +94,6 @@ class SyncState:
         self.length = len(items) if len(self.digests) == len(items) and not ahead else None
         self._ahead = {item.key for item in items[len(items) - ahead :]}
 
-    def note_cleared(self, keys: list[str]) -> None:
-        """These messages were synced before, so those without a row must not get a new one."""
-        for key in keys:
-            if not (self.has_seen(key) or self._is_unwritten_fallback(key)):
-                self.digests[key], self.is_pulled = b"", False
-
-    def is_cleared(self) -> bool:
-        return bool(self.digests) and not any(map(self.has_row, self.digests))
-
     def has_changed(self) -> Steps[bool]:
         """Whether another writer has been here. Each change rewrites the newest row or adds one."""
         began, expected = now(), self._expected
@@ -117,9 +108,9 @@ class SyncState:
 
     def fingerprint(self) -> str:
         """With this, a worker that has not read the transcript can tell whether it has changed."""
-        if self.is_pulled and not (self._expected or self._tracked):
-            return _EMPTY
-        if not (self.is_pulled and self._expected and self._tracked):
+        if self.is_absorbed and not (self._expected or self._tracked):
+            return EMPTY
+        if not (self.is_absorbed and self._expected and self._tracked):
             return ""
         oldest = next(iter(self._tracked.values())).row_id.time
         since = min(self._expected, key=lambda id: id.time)
@@ -294,8 +285,10 @@ class SyncState:
 
 
 def is_unchanged(session: Session, fingerprint: str) -> Steps[bool]:
-    if fingerprint == _EMPTY:
+    if fingerprint == EMPTY:
         return not (yield from session.stamps(1, None))
+    if " " not in fingerprint:  # none was taken
+        return False
     oldest, since, count, checksum = fingerprint.split(" ")
     if session.ttl and int(oldest) < ticks_at(now() - int(session.ttl * 10**6)):
         return False  # a message has expired

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from langgraph.config import get_config
-
+from langgraph_nappai.checkpoint.turns import running_config
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NamedStateError, StorageError
-from langgraph_nappai.states.scope import MakeMetadata
 
 
 class OperationStatus(StrEnum):
@@ -86,14 +84,6 @@ def new_key() -> str:
     return f"state_{secrets.token_hex(12)}"
 
 
-def running_config() -> Mapping[str, Any]:
-    """The `configurable` of the graph run that the caller is part of, if any."""
-    try:
-        return get_config().get("configurable") or {}
-    except RuntimeError:
-        return {}
-
-
 def owner(thread_id: inputs.Id | None, shared: bool) -> str | None:
     """The thread that a key belongs to, or None if it is shared."""
     if inputs.flag(shared, "shared"):
@@ -109,7 +99,8 @@ def scope_name(thread_id: str | None) -> str:
     return "the shared scope" if thread_id is None else f"thread {thread_id!r}"
 
 
-def metadata_maker(metadata: inputs.Dictionary) -> MakeMetadata:
+def metadata_maker(metadata: inputs.Dictionary) -> Callable[[int], dict[str, Any]]:
+    """Makes a named state's metadata from the number of times that its key has been saved."""
     given = dict(inputs.entries(metadata, "metadata"))
     return lambda saves: {
         "version": f"{saves}.0",

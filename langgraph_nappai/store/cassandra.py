@@ -29,7 +29,6 @@ from langgraph_nappai.backends.cassandra.connection.schema import clean_prefix
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import StorageError
-from langgraph_nappai.core.shield import shielded
 from langgraph_nappai.core.steps import DONE, Closing, Steps, arun, outcome, run, together, twins
 from langgraph_nappai.store import checks, cleaning, reading, table, writing
 from langgraph_nappai.store.cache import Cache
@@ -37,6 +36,7 @@ from langgraph_nappai.store.listing import Listings
 from langgraph_nappai.store.namespaces import list_namespaces
 from langgraph_nappai.store.records import VALUE, Entry, slot_of
 from langgraph_nappai.store.search import Search
+from langgraph_nappai.store.shield import shielded
 
 if TYPE_CHECKING:
     from langgraph_nappai.store.embedding import Embedder, Vectors

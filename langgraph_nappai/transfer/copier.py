@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from langgraph_nappai.checkpoint.inbox import all_thread_ids
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NappaiError
@@ -84,7 +85,7 @@ def _check(source: object, target: object, progress: object) -> None:
         raise TypeError(
             f"target must be a langgraph_nappai checkpointer, not {type(target).__name__}"
         )
-    if isinstance(source, Checkpointer) and source._threads is target._threads:
+    if isinstance(source, Checkpointer) and source.threads is target.threads:
         raise ValueError("source and target are the same checkpointer")
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be a function, not {type(progress).__name__}")
@@ -94,9 +95,7 @@ def _all_ids(source: Checkpointer | SaverReader, target: Checkpointer) -> Steps[
     """All are taken at the start, as a thread that is written meanwhile moves up the list."""
     if isinstance(source, SaverReader):
         return (yield from source.thread_ids())
-    yield from source._threads.expire()
-    listed = yield from source._threads.backend.list_threads(None, 2**31)
-    names = [one.thread_id for one in reversed(listed)]
+    names = (yield from all_thread_ids(source.threads.turns))[::-1]
     if (memory := memory_of(source)) and memory_of(target):
         names += yield from session_ids(memory)
     return names
@@ -105,12 +104,9 @@ def _all_ids(source: Checkpointer | SaverReader, target: Checkpointer) -> Steps[
 def _copy_shared_states(
     source: Checkpointer, target: Checkpointer, report: CopyReport
 ) -> Steps[None]:
-    old = yield from source._scope(None)
-    new = yield from target._scope(None)
-    keys = yield from old.keys()
-    for key in keys:
+    for key in (yield from source.threads.backend.state_keys(None)):
         try:
-            yield from states.copy_state(source, old, target, new, key)
+            yield from states.copy_state(source, target, None, key)
         except Exception as error:
             report.failed[f"shared:{key}"] = _reason(error)
 

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 
-from langgraph_nappai.backends.ram.checkpoints import InMemoryCheckpointer
-from langgraph_nappai.checkpoint import ids, transcript_channel
-from langgraph_nappai.checkpoint.copying import entries_of
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
+from langgraph_nappai.backends.ram.backend import RamBackend
+from langgraph_nappai.checkpoint import transcript_channel
+from langgraph_nappai.checkpoint.backend import Thread
+from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
 from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
+from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.status import how_it_stopped
-from langgraph_nappai.checkpoint.writing import PutRequest, store_checkpoint
+from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import ticks_of, time_of
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import Place, Writes
-from langgraph_nappai.transfer import snapshot
+from langgraph_nappai.format.records import ROOT, Entry, Place, Writes
 from langgraph_nappai.transfer.savers import SaverReader
 
 # An attempt is stamped this many microseconds after its checkpoint. That is before anything a
@@ -42,42 +43,48 @@ class _Task(NamedTuple):
     ended: Writes | None
 
 
-def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[snapshot.Snapshot]:
-    scratch = InMemoryCheckpointer(target.serde)
-    log = yield from scratch._threads.open_for_writing(thread_id)
-    codec = log.codec(scratch.serde)
+def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[Snapshot]:
+    hold = RamBackend(0, None, set()).hold(thread_id, "copy")
+    yield from hold.take(None, False)
+    thread, codec = hold.thread, hold.thread.codec(target.serde)
     places = yield from reader.places(thread_id)
     paths = yield from reader.task_paths(thread_id)
     stamps: dict[str, int] = {}
+    metadata: dict[str, Any] = {}
     tasks: list[_Task] = []
-    for place in sorted(places, key=lambda place: place[1]):
-        found = yield from reader.checkpoint(thread_id, place)
+    for ns, id in sorted(places, key=lambda place: place[1]):
+        found = yield from reader.checkpoint(thread_id, (ns, id))
         if found is None:
-            raise StorageError(f"checkpoint {place[1]} was removed while it was being copied")
-        put = yield from _as_put(reader, log, place[0], found, target._metadata)
-        yield from store_checkpoint(codec, log, put)
-        stamps[place[1]] = _time_of(found.checkpoint)
-        tasks += _tasks(codec, place, found, paths)
-    for place, writes in _attempts(tasks, stamps):
-        yield from log.add_writes(*place, writes, codec.cipher, put_follows=False, listing=[])
-    taken = yield from snapshot.take(scratch, thread_id, target.serde)
-    for entry in entries_of(taken.thread):
-        entry.record = entry.record and entry.record._replace(stamp=stamps[entry.id])
-    return taken
+            raise StorageError(f"checkpoint {id} was removed while it was being copied")
+        put, passed = yield from _as_put(reader, thread, ns, found, target.metadata_rules)
+        record, _ = yield from add_checkpoint(codec, hold, put)
+        stamps[id] = _time_of(found.checkpoint)
+        hold.add(thread.header, [(ns, Entry(id, record._replace(stamp=stamps[id])))])
+        if ns == ROOT:
+            metadata |= {
+                k: v for k, v in passed.items() if v not in (None, "") or k not in metadata
+            }
+        tasks += _tasks(codec, (ns, id), found, paths)
+    for (ns, id), writes in sorted(_attempts(tasks, stamps), key=lambda one: one[1].stamp):
+        hold.add(thread.header, [(ns, Entry(id, writes=(writes,)))])
+    progress, survey = (yield from progress_of(codec, thread)), (yield from thread.survey())
+    header = thread.header._replace(status=progress.status, stamp=last_stamp(survey))
+    return Snapshot(header, survey, {k: v for k, v in metadata.items() if v is not None})
 
 
 def _time_of(checkpoint: Checkpoint) -> int:
-    if ids.is_time_ordered(checkpoint["id"]):
-        return ids.time_of(checkpoint["id"])
+    if ticks_of(checkpoint["id"]):
+        return time_of(checkpoint["id"])
     return int(datetime.fromisoformat(checkpoint["ts"]).timestamp() * 10**6)
 
 
 def _as_put(
-    reader: SaverReader, log: ThreadLog, ns: str, found: CheckpointTuple, rules: MetadataRules
-) -> Steps[PutRequest]:
+    reader: SaverReader, thread: Thread, ns: str, found: CheckpointTuple, rules: MetadataRules
+) -> Steps[tuple[PutRequest, dict[str, Any]]]:
+    """Also what its run passed as metadata."""
     checkpoint = found.checkpoint.copy()
     parent_id = (found.parent_config or {}).get("configurable", {}).get("checkpoint_id")
-    parent = (yield from log.recall(ns, parent_id)) if parent_id else None
+    parent = (yield from thread.entry(ns, parent_id)) if parent_id else None
     values = checkpoint["channel_values"] = dict(checkpoint["channel_values"])
     for name, ref in values.items():
         if isinstance(ref, transcript_channel.TYPES):
@@ -93,7 +100,7 @@ def _as_put(
     # Other savers copy the scalars of `configurable` into the metadata, secrets included.
     scalars = {k: v for k, v in found.metadata.items() if isinstance(v, str | int | float)}
     metadata, passed = gather(rules.offered({"configurable": scalars}), found.metadata)
-    return PutRequest(ns, parent_id, checkpoint, metadata, passed, checkpoint["channel_versions"])
+    return PutRequest(ns, parent_id, checkpoint, metadata, checkpoint["channel_versions"]), passed
 
 
 def _tasks(

@@ -5,25 +5,18 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from langgraph_nappai.checkpoint import catalog, copying, updating
-from langgraph_nappai.checkpoint.copying import entries_of, last_stamp, values_of
-from langgraph_nappai.checkpoint.log.entries import Entry
-from langgraph_nappai.checkpoint.log.reader import Survey
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
-from langgraph_nappai.checkpoint.status import guess_status
+from langgraph_nappai.checkpoint.backend import Hold, Thread
+from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
+from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
+from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.core.errors import NappaiError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.layout import COPIED, MIRRORED
-from langgraph_nappai.format.records import ROOT, tips_of
-from langgraph_nappai.states.scope import Scope
+from langgraph_nappai.format.records import Survey, entries_of
 from langgraph_nappai.transfer import importing, snapshot, states
 from langgraph_nappai.transfer.savers import SaverReader
-from langgraph_nappai.transfer.snapshot import Snapshot
 from langgraph_nappai.transfer.transcripts import TranscriptCopy, memory_of
-
-_LOCK_TIMEOUT = 1  # seconds; a thread that is in use is moving on, so waiting gains little
 
 
 class ThreadCopy:
@@ -39,123 +32,100 @@ class ThreadCopy:
             taken = yield from importing.rebuild(source, id, target)
         else:
             taken = yield from snapshot.take(source, id, target.serde)
-            self._keys = yield from source._list_keys(thread_id=id)
-        hold = yield from target._acquire(id, _LOCK_TIMEOUT)
-        try:
-            return (yield from self._store(taken))
-        finally:
-            target._threads.cache.discard(id)
-            yield from target._release(hold)
+            self._keys = yield from source.threads.backend.state_keys(id)
 
-    def _store(self, taken: Snapshot) -> Steps[bool]:
-        target, transcript = self._target, self._transcript
+        def store(turn: Turn) -> Steps[bool]:
+            return self._store(taken, turn.hold)
+
+        turns = target.threads.turns
+        changed = yield from turns.during(id, "copy", store, turns.busy_timeout)
+        turns.backend.forget(id)
+        return changed
+
+    def _store(self, taken: Snapshot, hold: Hold) -> Steps[bool]:
+        thread, transcript = hold.thread, self._transcript
         yield from transcript.plan()
-        has_checkpoints = _has_checkpoints(taken.thread)
+        has_checkpoints = _has_checkpoints(taken.survey)
         if not (has_checkpoints or self._keys or transcript.exists):
             raise NappaiError("the source has no such thread")
-        log, _ = yield from target._threads.read(self._id, use=False)
-        codec = log.codec(target.serde)
-        own = yield from log.survey()
+        codec, is_partial = thread.codec(self._target.serde), thread.header.is_copying
+        own = yield from thread.survey()
         stopped = [w.payload for entry in entries_of(own) for w in entry.writes if w.stopped]
-        yield from log.load_chunks(stopped, codec.cipher)
-        is_same = _outline(own, codec) == _outline(taken.thread, codec)
-        passed = yield from catalog.gathered(codec, log)
-        is_relabelled = catalog.with_updates(codec, log, passed) != taken.metadata
-        if log.head:  # a thread under another key must not pass for copied
-            yield from log.load_chunks([log.head.body], codec.cipher)
-            codec.chunker.join(log.head.body)
+        yield from thread.load(stopped, codec.cipher)
+        is_same = _outline(own, codec) == _outline(taken.survey, codec)
+        is_relabelled = (yield from metadata_of(codec, thread)) != taken.metadata
+        if head := thread.latest and thread.latest.record:
+            yield from thread.load([head.body], codec.cipher)
+            codec.chunker.join(head.body)  # a thread under another key must not pass for copied
 
-        if transcript.has_moved_on or (log.head and transcript.was_cleared):
+        if transcript.has_moved_on or (head and transcript.was_cleared):
             return False
-        if not (is_same or _is_behind(log, own, taken.thread)):
+        if not (is_same or _is_behind(thread, own, taken.survey)):
             return False
-        is_there = log.head or not (has_checkpoints or log.is_reserved)
-        if is_there and is_relabelled and _was_updated(log):
+        is_there = head or not (has_checkpoints or is_partial)
+        if is_there and is_relabelled and _checksum(thread) != _as_copied(thread)[1]:
             return False
-        if not is_same or log.is_reserved or (transcript.is_due and not has_checkpoints):
-            yield from self._replace(taken, log)
+        is_relabelled &= has_checkpoints or transcript.exists
+        if is_partial or is_relabelled or transcript.is_due or not is_same:
+            yield from self._replace(taken, hold, is_same)
             return True
-        changed = yield from self._copy_the_rest(taken, log)
-        if is_relabelled and (has_checkpoints or transcript.exists):
-            yield from self._list(taken, log)
-            yield from updating.settle(self._target.serde, self._target._threads, log)
-            return True
-        return changed
+        return (yield from self._copy_states())
 
-    def _replace(self, taken: Snapshot, log: ThreadLog) -> Steps[None]:
-        def complete(hidden: ThreadLog) -> Steps[None]:
-            yield from self._list(taken, hidden)  # first, so that erasing its user finds it
-            yield from self._copy_the_rest(taken, hidden)
-
-        threads, thread = self._target._threads, taken.thread
-        cipher = log.codec(self._target.serde).cipher
-        chunks = taken.log.chunks.unsent(tips_of(values_of(thread)), {}, cipher, 0, 0)
-        namespaces = taken.log.header.namespaces
-        log = yield from copying.replace(threads, log, thread, chunks, namespaces, complete)
-        if not _has_checkpoints(thread):  # its rows only kept it from being used too early
-            return (yield from threads.erase(log, with_states=False))
-        if log.head is None and _latest(thread):
-            raise StorageError("it was deleted in the target while it was being copied")
-        yield from updating.settle(self._target.serde, self._target._threads, log)
-        yield from self._target._in_step(self._id)
-
-    def _list(self, taken: Snapshot, log: ThreadLog) -> Steps[None]:
-        """Give the thread its metadata, and enter it in the index at the time of its original."""
-        known, codec = self._target._threads.catalog, log.codec(self._target.serde)
-        latest, listing = _latest(taken.thread), taken.log.header.listing
-        if latest or listing:
-            yield from known.prepare_to_write()
-            shown, wanted = catalog.with_updates(codec, log, taken.passed), taken.metadata
-            values = {k: wanted.get(k) for k in shown | wanted if shown.get(k) != wanted.get(k)}
-            yield from log.write_header(known.updates(codec, log, values))
-            stamp = listing.stamp if listing and not latest else last_stamp(taken.thread)
-            status = latest and guess_status(latest)
-            yield from log.write_header(known.move(codec, log, stamp, status, taken.passed))
-        yield from log.set_note(COPIED, f"{last_stamp(taken.thread)} {_checksum(log)}")
-
-    def _copy_the_rest(self, taken: Snapshot, log: ThreadLog) -> Steps[bool]:
-        """Add what belongs to the thread besides its checkpoints, and say whether any was new."""
-        source, target = self._source, self._target
-        changed = self._transcript.is_due
+    def _replace(self, taken: Snapshot, hold: Hold, keeps_checkpoints: bool) -> Steps[None]:
+        """The checkpoints go last. Until then readers get the old ones, whatever the transcript has."""
+        threads, serde = self._target.threads, self._target.serde
+        indexed = yield from threads.backend.indexed_keys()
+        yield from threads.upgrade(hold.thread.codec(serde), hold, is_used=True)
+        labels = dict.fromkeys(hold.thread.labels) | labels_of(serde, taken.metadata, indexed)
+        with hold.thread.guard:  # first, so that erasing its user finds it
+            hold.add(hold.thread.header._replace(is_copying=True), labels=labels)
+        own = hold.thread.header
+        hold.change(copied=f"{_as_copied(hold.thread)[0]} {_checksum(hold.thread)}")
+        yield from hold.confirm()
         yield from self._transcript.write()
-        position = self._transcript.position(taken.log.header.mirrored)
-        if position and (changed or not log.header.mirrored):
-            yield from log.set_note(MIRRORED, position)
-        if isinstance(source, Checkpointer) and self._keys:
-            old = yield from source._scope(self._id)
-            new = Scope(log.backend, target._threads.ttl, target.serde, log)
-            for key in self._keys:
-                changed |= yield from states.copy_state(source, old, target, new, key)
+        yield from self._copy_states()
+        header = taken.header._replace(
+            mirrored=self._transcript.position(taken.header.mirrored) or "",
+            kept_for=own.kept_for,
+            copied=f"{last_stamp(taken.survey)} {_checksum(hold.thread)}",
+        )
+        if not _has_checkpoints(taken.survey):
+            hold.change(stamp=header.stamp or own.stamp, copied=header.copied, is_copying=False)
+            return (yield from hold.erase(None))
+        if keeps_checkpoints:
+            hold.change(
+                mirrored=header.mirrored or own.mirrored, copied=header.copied, is_copying=False
+            )
+        else:
+            yield from hold.replace(header, taken.survey, {}, hold.thread.codec(serde).cipher)
+        yield from threads.project(hold.thread.codec(serde), hold)
+
+    def _copy_states(self) -> Steps[bool]:
+        changed = False
+        for key in self._keys:
+            assert isinstance(self._source, Checkpointer)
+            changed |= yield from states.copy_state(self._source, self._target, self._id, key)
         return changed
 
 
-def _has_checkpoints(thread: Survey) -> bool:
-    return any(entry.record for entry in entries_of(thread))
+def _has_checkpoints(survey: Survey) -> bool:
+    return any(entry.record for entry in entries_of(survey))
 
 
-def _latest(thread: Survey) -> Entry | None:
-    return next((entry for entry in thread[ROOT] if entry.visible), None)
-
-
-def _as_copied(log: ThreadLog) -> tuple[int, int]:
-    """The thread's last stamp and the checksum of its updates, when it was last copied here."""
-    note = next((note for part, _, note in log.header.notes() if part == COPIED), "0 0")
-    stamp, checksum = note.split(" ")
+def _as_copied(thread: Thread) -> tuple[int, int]:
+    """The thread's last stamp and the checksum of its labels, when it was last copied here."""
+    stamp, checksum = (thread.header.copied or "0 0").split(" ")
     return int(stamp), int(checksum)
 
 
-def _checksum(log: ThreadLog) -> int:
-    return zlib.crc32("".join(sorted(note for _, note in log.header.updates.values())).encode())
+def _checksum(thread: Thread) -> int:
+    return zlib.crc32("".join(sorted(label.note for label in thread.labels.values())).encode())
 
 
-def _was_updated(log: ThreadLog) -> bool:
-    return _checksum(log) != _as_copied(log)[1]
-
-
-def _outline(thread: Survey, codec: Codec) -> set[tuple[Any, ...]]:
+def _outline(survey: Survey, codec: Codec) -> set[tuple[Any, ...]]:
     """What tells two states of one thread apart. Only an interrupt or an error is ever replaced."""
     outline: set[tuple[Any, ...]] = set()
-    for entry in (entry for entry in entries_of(thread) if entry.visible):
+    for entry in (entry for entry in entries_of(survey) if entry.visible):
         outline.add((entry.id,))
         for writes in entry.writes:
             content = codec.chunker.join(writes.payload) if writes.stopped else None
@@ -163,12 +133,12 @@ def _outline(thread: Survey, codec: Codec) -> set[tuple[Any, ...]]:
     return outline
 
 
-def _is_behind(log: ThreadLog, own: Survey, thread: Survey) -> bool:
+def _is_behind(thread: Thread, own: Survey, source: Survey) -> bool:
     """Whether the target's last write came from the source, which has nothing older to offer."""
     latest = last_stamp(own)
     if not _has_checkpoints(own):
         return True
     known = {
-        one.stamp for entry in entries_of(thread) for one in (entry.record, *entry.writes) if one
+        one.stamp for entry in entries_of(source) for one in (entry.record, *entry.writes) if one
     }
-    return latest <= last_stamp(thread) and latest in {_as_copied(log)[0], *known}
+    return latest <= last_stamp(source) and latest in {_as_copied(thread)[0], *known}

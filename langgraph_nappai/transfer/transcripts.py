@@ -6,26 +6,28 @@ from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.steps import DONE, Steps
 from langgraph_nappai.history.backend import Change, Row
 from langgraph_nappai.history.memory import ChatMemory
-from langgraph_nappai.mirror.mirror import Mirror
 
 
 def memory_of(saver: object) -> ChatMemory | None:
-    hooks = saver._hooks if isinstance(saver, Checkpointer) else None
-    return hooks._memory if isinstance(hooks, Mirror) else None
+    mirror = saver.threads.mirror if isinstance(saver, Checkpointer) else None
+    return mirror.memory if mirror else None
 
 
 def session_ids(memory: ChatMemory) -> Steps[list[str]]:
     found: list[str] = []
-    for page in memory._sessions():
-        found += yield from page
-    return found
+    cursor = None
+    while True:
+        page, cursor = yield from memory.backend.sessions(cursor)
+        found += page
+        if cursor is None:
+            return found
 
 
 class TranscriptCopy:
     """What one session of the target lacks. Without two memories, that is nothing."""
 
     def __init__(self, source: ChatMemory | None, target: ChatMemory | None, id: str) -> None:
-        self._sessions = (source(id)._session, target(id)._session) if source and target else None
+        self._sessions = (source(id).session, target(id).session) if source and target else None
         self._change = Change()
         self._identities: tuple[str, str] | None = None
         self.exists = False  # in the source

@@ -15,9 +15,9 @@ from langgraph_nappai import StorageError, ThreadDeletedError
 from langgraph_nappai.backends.cassandra.connection import schema
 from langgraph_nappai.checkpoint import lease
 from langgraph_nappai.core.steps import ready, run
+from tests.support.faults import outage
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
-from tests.support.outage import Outage
 from tests.support.tables import clock_off_by
 
 LONG = "x" * 1000
@@ -173,7 +173,7 @@ def test_a_backlog_outlives_its_worker(worker, on_cassandra):
     memory = on_cassandra.memory()
     dying = worker(history=memory, keep_last=1)
     say(echo_graph(dying), "one")
-    with Outage(memory)():
+    with outage(memory):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError):
             dying.close()
@@ -271,14 +271,14 @@ def test_catching_up_a_transcript_ends_though_another_worker_moves_on(
 ):
     memory, bare = on_cassandra.memory(), echo_graph(worker())
     say(bare, "one")
-    rows = memory._backend.rows
+    rows = memory.backend.rows
 
     def overtaken(*arguments):
         monkeypatch.undo()
         say(bare, "two")
         return rows(*arguments)
 
-    monkeypatch.setattr(memory._backend, "rows", overtaken)
+    monkeypatch.setattr(memory.backend, "rows", overtaken)
     worker(history=memory).prune(["t"])
     assert said(echo_graph(worker(history=memory))) == ["one", "re: one", "two", "re: two"]
     assert texts(memory("t").messages) == ["one", "re: one", "two", "re: two"]

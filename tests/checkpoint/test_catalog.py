@@ -15,9 +15,8 @@ from langgraph_nappai import (
     InMemoryChatMemory,
     StorageError,
 )
-from langgraph_nappai.core.steps import run
+from tests.support.faults import outage
 from tests.support.graphs import echo_graph, put, said, say, thread
-from tests.support.outage import Outage
 from tests.support.server import free_port
 
 
@@ -55,17 +54,6 @@ def test_pages_add_up_to_the_whole_list(saver):
         assert pages(saver, " 2 ", **query) == ids(saver.list_threads(**query)) == expected
 
 
-@pytest.mark.parametrize("make_saver", ["ram", "sqlite"], indirect=True)
-def test_an_index_entry_that_landed_after_its_removal_lists_no_thread_twice(saver):
-    for name in "ab":
-        say(echo_graph(saver), "ask", thread(name))
-    threads = saver._threads
-    listing = run(threads.read("b", use=False))[0].header.listing
-    late = listing._replace(stamp=listing.stamp - 1).entries("b")
-    run(threads.backend.write_index(listing.stamp, 0, late, []))
-    assert pages(saver, 1, status="interrupted") == ["b", "a"]
-
-
 @pytest.mark.parametrize("query", [{}, {"filter": {"user_id": "u"}}], ids=["all", "a user's"])
 def test_paging_under_writes_repeats_none_and_skips_none_that_stood_still(saver, query):
     graph, moving = echo_graph(saver), iter([0, 9, 2, 8, 0, 1, 1, 1])
@@ -86,9 +74,13 @@ def test_a_tampered_cursor_is_refused(saver):
 
 
 def test_a_run_that_lost_its_worker_is_pending_and_not_locked(saver):
-    graph = echo_graph(saver)
+    def stop():
+        raise KeyboardInterrupt
+
+    graph = echo_graph(saver, during=stop)
     for name in ("lost", "running"):
-        say(graph, "hi", thread(name, user_id="u"), interrupt_before=["answer"])
+        with pytest.raises(KeyboardInterrupt):
+            say(graph, "hi", thread(name, user_id="u"))
     before = saver.get_thread("running")
     with saver.lock("running") as now:
         assert now == before == saver.get_thread("running")
@@ -204,7 +196,7 @@ def test_health_tells_of_an_outage_and_its_backlog(make_saver):
     memory = InMemoryChatMemory()
     saver = make_saver(history=memory)
     say(echo_graph(saver), "one")
-    with Outage(memory)():
+    with outage(memory):
         say(echo_graph(saver), "two")
         health = saver.health()
     assert (health.ok, health.backlog, health.error) == (False, 1, "the memory is down")

@@ -14,6 +14,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
+from tests.support.faults import forget
 from tests.support.graphs import CHANNELS, echo_graph, plain, said, say, story, texts, thread
 from tests.support.model import Shop, approval
 
@@ -115,7 +116,7 @@ def test_nested_subgraphs_that_are_handed_the_conversation(make_saver, serde, du
     saver.delete_thread("t")
     graph.invoke(Command(resume="yes"), thread("copy"), durability=durability)
     saver.prune(["copy"])
-    saver._threads.cache.clear()
+    forget(saver)
     assert [len(text) for text in said(graph, thread("copy"))] == [3000, 3004] * 4 + [3, 7]
 
 

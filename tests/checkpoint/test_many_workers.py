@@ -10,7 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
-from langgraph_nappai.checkpoint import retention
+from tests.support.faults import drop_at_once
 from tests.support.graphs import message_channel, plain, texts, thread
 
 
@@ -50,7 +50,7 @@ def build(saver, kind):
 def test_every_worker_sees_what_the_stock_saver_does(
     make_worker, make_worker_memory, monkeypatch, kind, keep_last
 ):
-    monkeypatch.setattr(retention, "_DROPPED_AT_ONCE", 6)
+    drop_at_once(monkeypatch, 6)
     memory, rng, said = make_worker_memory(), random.Random(f"{kind}{keep_last}"), []
     savers = [make_worker(keep_last=keep_last, history=memory) for _ in range(3)]
     graphs, oracle = [build(saver, kind) for saver in savers], build(InMemorySaver(), kind)

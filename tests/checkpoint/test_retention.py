@@ -178,10 +178,11 @@ def test_a_run_in_flight_does_not_revive_a_deleted_thread(saver, durability, reu
     assert saver.list_keys(thread_id="t") == []
 
 
-def test_a_run_that_has_stored_and_read_nothing_counts_as_new(saver):
+def test_a_first_run_that_has_stored_no_checkpoint_is_stopped_too(saver):
     graph = echo_graph(saver, during=lambda: saver.delete_thread("t"))
-    say(graph, "hi", durability="exit")
-    assert said(graph) == ["hi", "re: hi"]
+    with pytest.raises(ThreadDeletedError):
+        say(graph, "hi", durability="exit")
+    assert said(graph) == []
 
 
 def test_bare_calls_do_not_revive_a_deleted_thread(saver):

@@ -17,7 +17,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from tests.support.graphs import thread
 
-STATUSES = ["finished", "interrupted", "error", "pending"]
+STATUSES = ["finished", "interrupted", "error", "paused", "pending"]
 DURABILITIES = ["sync", "async", "exit"]
 
 
@@ -177,7 +177,7 @@ def kill_after(saver, is_fatal):
         async def call(config, what, *rest):
             nonlocal dead
             if dead := dead or is_fatal(config, what):
-                raise ConnectionError
+                raise Killed
             return await store(config, what, *rest)
 
         return call

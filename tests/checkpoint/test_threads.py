@@ -41,7 +41,7 @@ def test_threads_are_listed_by_status_and_metadata_newest_first(saver):
     assert failed.errors == ["RuntimeError('the node failed')"]
     assert failed.config == thread("e")
     assert saver.get_thread("unknown") is None
-    with pytest.raises(ValueError, match="finished, interrupted, error, pending"):
+    with pytest.raises(ValueError, match="finished, interrupted, error, paused, pending"):
         saver.list_threads(status="waiting")
 
 
@@ -111,13 +111,13 @@ def test_of_parallel_interrupts_only_the_unanswered_remain(saver):
 
 
 @pytest.mark.parametrize("defer", [False, True])
-def test_a_pause_before_a_join_is_pending(saver, defer):
+def test_a_pause_before_a_join_is_paused(saver, defer):
     builder = StateGraph(Log).add_node("join", lambda _: None, defer=defer)
     for name in "ab":
         builder.add_node(name, lambda _: None).add_edge(START, name)
     graph = builder.add_edge(["a", "b"], "join").compile(saver, interrupt_before=["join"])
     graph.invoke({"log": []}, thread())
-    assert ids(saver.list_threads(status="pending")) == ["t"]
+    assert ids(saver.list_threads(status="paused")) == ["t"]
     graph.invoke(None, thread())
     assert saver.get_thread("t").status == "finished"
 

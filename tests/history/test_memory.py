@@ -16,9 +16,9 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langgraph_nappai import StorageError, recent_messages
+from tests.support.faults import outage
 from tests.support.graphs import plain, texts
 from tests.support.messages import EVERY_KIND, nested, photo
-from tests.support.outage import Outage
 from tests.support.tables import clock_off_by
 
 json_values = st.recursive(
@@ -176,7 +176,7 @@ def test_order_survives_a_clock_that_is_behind(memory):
 
 
 def test_a_retry_after_a_lost_answer_does_not_duplicate(memory, monkeypatch):
-    write = memory._backend.write
+    write = memory.backend.write
 
     def lose_the_answer(*args):
         yield from write(*args)
@@ -184,7 +184,7 @@ def test_a_retry_after_a_lost_answer_does_not_duplicate(memory, monkeypatch):
 
     turn = [HumanMessage("q"), AIMessage("a")]
     with monkeypatch.context() as patch:
-        patch.setattr(memory._backend, "write", lose_the_answer)
+        patch.setattr(memory.backend, "write", lose_the_answer)
         with pytest.raises(StorageError):
             memory("s").add_messages(turn)
     memory("s").add_messages(turn)
@@ -199,7 +199,7 @@ def test_a_retry_never_reorders_or_drops(memory, lands):
         history = memory(session)
         history.add_ai_message("sure?")
         history.recent()
-        with Outage(memory)(lands), pytest.raises(StorageError):
+        with outage(memory, lands), pytest.raises(StorageError):
             add(history)
         return memory(session)
 

@@ -52,7 +52,7 @@ def test_bad_arguments_are_named(memory):
 
 def test_an_old_page_reads_no_more_than_a_new_one(memory, monkeypatch):
     memory("s").add_messages(messages := numbered(1000))
-    rows, limits = memory._backend.rows, []
-    monkeypatch.setattr(memory._backend, "rows", lambda *a: limits.append(a[1]) or rows(*a))
+    rows, limits = memory.backend.rows, []
+    monkeypatch.setattr(memory.backend, "rows", lambda *a: limits.append(a[1]) or rows(*a))
     assert memory("s").page(before="60") == messages[10:60]
     assert sum(limits) == 51

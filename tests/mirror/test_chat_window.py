@@ -175,8 +175,8 @@ def test_a_page_skips_a_long_replaced_branch(memory, monkeypatch):
     long = [HumanMessage("old", id=str(number)) for number in range(500)]
     graph.invoke({"messages": long}, thread())
     send(graph, "x", saver.config_before("t", "0"))
-    rows, limits = memory._backend.rows, []
-    monkeypatch.setattr(memory._backend, "rows", lambda *a: limits.append(a[1]) or rows(*a))
+    rows, limits = memory.backend.rows, []
+    monkeypatch.setattr(memory.backend, "rows", lambda *a: limits.append(a[1]) or rows(*a))
     assert texts(memory("t").page(10)) == turns("ax")
     assert sum(limits) <= 30
 

@@ -8,8 +8,8 @@ from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryChatMemory, StorageError
 from langgraph_nappai.mirror import backlog
+from tests.support.faults import outage
 from tests.support.graphs import say, texts, thread
-from tests.support.outage import Outage
 
 pytestmark = pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 
@@ -28,13 +28,13 @@ def saver(on_cassandra, memory, monkeypatch):
 @pytest.fixture
 def writes(memory, monkeypatch):
     """The texts of each write to the memory. Looking at them does not count as a read."""
-    seen, write = [], memory._backend.write
+    seen, write = [], memory.backend.write
 
     def recorded(session, change):
         seen.append([json.loads(row.body)["data"]["content"] for row in change.added])
         return write(session, change)
 
-    monkeypatch.setattr(memory._backend, "write", recorded)
+    monkeypatch.setattr(memory.backend, "write", recorded)
     return seen
 
 
@@ -112,7 +112,7 @@ def test_before_the_same_memory_is_added_to(saver, memory, writes, durability):
 def test_after_an_outage_that_outlasts_the_lock(saver, memory, durability):
     graph = two_steps(saver)
     say(graph, "one")
-    with Outage(memory)():
+    with outage(memory):
         with saver.lock("t"):
             say(graph, "two", durability=durability)
         with pytest.raises(StorageError, match="not yet stored"):

@@ -14,8 +14,8 @@ from langgraph_nappai.format.layout import MIRRORED, RECORD
 from langgraph_nappai.history import rows
 from langgraph_nappai.history.backend import Change
 from langgraph_nappai.mirror import backlog
+from tests.support.faults import outage
 from tests.support.graphs import said, say, texts, thread
-from tests.support.outage import Outage
 
 FIRST = [("ai", "a"), AIMessage("a", id="a")]
 
@@ -141,7 +141,7 @@ def test_a_voided_checkpoint_stays_out_of_a_transcript_that_is_two_holders_behin
         say(graph, "one", durability="sync")
     new = worker()
     graph = side_by_side(new, a=lambda: ("ai", "in time"))
-    with Outage(memory)():
+    with outage(memory):
         for given in (None, {"messages": ["more"]}):
             with new.lock("t"):
                 graph.invoke(given, thread(), durability="sync")
@@ -155,7 +155,7 @@ def test_a_turn_that_a_fork_replaced_during_an_outage_is_still_mirrored(worker, 
     graph = side_by_side(saver, a=lambda: ("ai", "a"))
     say(graph, "one")
     first = graph.get_state(thread()).config
-    with Outage(memory)():
+    with outage(memory):
         for text, config in [("two", thread()), ("edited", first)]:
             with saver.lock("t"):
                 say(graph, text, config)
@@ -194,7 +194,7 @@ def test_a_finished_tasks_message_is_mirrored_once(worker, memory, monkeypatch, 
         else:
             stop_halfway(old, first)
         resume(new, flush)
-    assert len(run(memory("t")._session.rows())) == 3
+    assert len(run(memory("t").session.rows())) == 3
     assert_conversation(worker, memory, ["one", "a", "b"])
 
 
@@ -230,7 +230,7 @@ def test_a_tasks_message_is_mirrored_once_the_lock_is_free(worker, memory):
 def test_a_reader_leaves_the_transcript_to_a_new_holder(worker, memory):
     old, reader = worker(), worker()
     say(side_by_side(old, a=lambda: ("ai", "a")), "one")
-    with Outage(memory)(), old.lock("t"):
+    with outage(memory), old.lock("t"):
         say(side_by_side(old, a=lambda: ("ai", "a")), "more")
     with worker().lock("t"):
         assert said(side_by_side(reader, a=str)) == ["one", "a", "more", "a"]
@@ -244,7 +244,7 @@ def test_a_reader_mirrors_what_the_present_holder_has_stored(worker, memory):
 
     def answer():
         worker().get_tuple(thread())
-        seen.extend(run(memory("t")._session.rows()))
+        seen.extend(run(memory("t").session.rows()))
         return "ai", "a"
 
     with holder.lock("t"):
@@ -258,7 +258,7 @@ def test_a_reader_mirrors_what_the_present_holder_has_stored(worker, memory):
 def test_a_tasks_row_that_lands_after_the_next_turn_changes_nothing(worker, memory, first, goes_on):
     old = worker()
     stop_halfway(old, first)
-    with timing_out(memory._backend, lambda change: True) as land, pytest.raises(StorageError):
+    with timing_out(memory.backend, lambda change: True) as land, pytest.raises(StorageError):
         old.flush()
     if goes_on == "resumed":
         resume(worker(), lambda: None)
@@ -280,7 +280,7 @@ def test_a_new_message_drops_what_a_dead_workers_task_wrote(worker, memory):
 
 def test_a_message_that_has_two_rows_is_read_once(worker, memory):
     say(side_by_side(worker(), a=lambda: ("ai", "a")), "one")
-    session = memory("t")._session
+    session = memory("t").session
     row, _ = run(session.rows())
     earlier = rows.row_id(row.id.time - 1, rows.BY_GRAPH << 48 | row.id.node)
     run(session.write(Change([row._replace(id=earlier)])))
@@ -322,7 +322,7 @@ def test_a_clear_in_mid_run_is_not_undone_by_a_reader(worker, memory):
 def test_a_row_that_failed_is_not_sent_again_after_another_worker_went_on(worker, memory):
     old = worker()
     stop_halfway(old, ("ai", "a"))
-    with timing_out(memory._backend, lambda change: True), pytest.raises(StorageError):
+    with timing_out(memory.backend, lambda change: True), pytest.raises(StorageError):
         old.flush()
     resume(worker(), lambda: None)
     old.flush()

@@ -37,10 +37,10 @@ from langgraph_nappai import (
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.history.backend import Change
 from langgraph_nappai.mirror import items
+from tests.support.faults import outage
 from tests.support.graphs import echo_graph, needs_transcripts, said, say, texts, thread
 from tests.support.messages import EVERY_KIND, nested, photo
 from tests.support.model import Shop, approval
-from tests.support.outage import Outage
 
 ONE, TWO = ["one", "re: one"], ["two", "re: two"]
 OMITTED = "[this part could not be stored]"
@@ -207,10 +207,10 @@ def test_a_part_that_json_or_the_serializer_refuses_is_replaced():
 def test_a_placeholder_of_format_1_does_not_replace_the_message(make_saver, memory):
     graph = echo_graph(make_saver(history=memory))
     graph.invoke({"messages": [HumanMessage("one", id="1", raw=b"png")]}, thread())
-    row = run(memory._backend.rows("t", None, None))[-1]
+    row = run(memory.backend.rows("t", None, None))[-1]
     old = HumanMessage("one", id="1", additional_kwargs={"nappai_placeholder": True})
     row = row._replace(body=json.dumps(message_to_dict(old)), written=row.written + 1)
-    run(memory._backend.write("t", Change(edited=[row])))
+    run(memory.backend.write("t", Change(edited=[row])))
     memory("t").add_user_message("two")
     assert graph.get_state(thread()).values["messages"][0].raw == b"png"
 
@@ -253,7 +253,7 @@ def test_in_an_outage_an_unknown_thread_raises_and_a_known_one_goes_on(make_save
     saver = make_saver(history=memory, keep_last=1)
     graph = echo_graph(saver)
     say(graph, "one")
-    with Outage(memory)():
+    with outage(memory):
         with pytest.raises(StorageError, match="down"):
             say(graph, "one", thread("unknown"))
         say(graph, "two")
@@ -271,7 +271,7 @@ async def test_closing_drains_the_backlog_or_raises(make_saver, memory):
     savers = [make_saver(history=memory) for _ in range(2)]
     for name, saver in enumerate(savers):
         say(echo_graph(saver), "one", thread(name))
-    with Outage(memory)():
+    with outage(memory):
         for name, saver in enumerate(savers):
             say(echo_graph(saver), "two", thread(name))
         with pytest.raises(StorageError, match="not yet stored"):
@@ -284,7 +284,7 @@ def test_deleting_removes_the_transcript_and_its_backlog(make_saver, memory):
     saver = make_saver(history=memory)
     graph = echo_graph(saver)
     say(graph, "one")
-    with Outage(memory)():
+    with outage(memory):
         say(graph, "two")
     saver.delete_thread("t")
     saver.flush()
@@ -331,7 +331,7 @@ def test_an_evicted_thread_comes_back_and_one_with_a_backlog_is_not_evicted():
     for name in "aba":
         say(graph, "one", thread(name))
     assert said(graph, thread("a")) == ONE + ONE
-    with Outage(memory)():
+    with outage(memory):
         say(graph, "two", thread("a"))
         with pytest.raises(ThreadLimitError):
             saver._threads.check_room("another")

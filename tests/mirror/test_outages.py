@@ -10,8 +10,8 @@ from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.messages import HumanMessage
 
 from langgraph_nappai import InMemoryChatMemory, StorageError
+from tests.support.faults import outage
 from tests.support.graphs import echo_graph, said, say, texts, thread
-from tests.support.outage import Outage
 
 pytestmark = pytest.mark.filterwarnings("ignore:The class `InMemoryChatMessageHistory`")
 
@@ -83,7 +83,7 @@ def test_an_outage_longer_than_the_ttl_loses_nothing(make_saver):
     memory = InMemoryChatMemory()
     saver = make_saver(history=memory, ttl=1)
     say(echo_graph(saver), "one")
-    with Outage(memory)():
+    with outage(memory):
         say(echo_graph(saver), "two")
         time.sleep(2.1)
         assert saver.get_thread("t").status == "finished"
@@ -97,7 +97,7 @@ def test_a_backlog_outlives_its_worker_and_the_ttl(on_cassandra):
     memory, prefix = InMemoryChatMemory(), on_cassandra.prefix()
     dying = on_cassandra.saver(prefix, history=memory, ttl=1)
     say(echo_graph(dying), "one")
-    with Outage(memory)():
+    with outage(memory):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError, match="not yet stored"):
             dying.close()

@@ -9,7 +9,6 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph_nappai import StorageError
 from tests.support.graphs import texts, thread
 from tests.support.model import Shop, approval, assert_valid
-from tests.support.outage import Outage
 
 REFUND = ["refund", "calling refund", "refunded", "re: refunded"]
 ONE, TWO = ["one", "re: one"], ["two", "re: two"]

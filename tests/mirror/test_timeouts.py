@@ -74,7 +74,7 @@ def test_state_and_transcript_have_each_acknowledged_turn_once(
     for _ in range(3):
         memory = on_sqlite.memory("chat.db")
         workers.append(on_sqlite.saver("threads.db", history=memory))
-        network.carry(memory._backend)
+        network.carry(memory.backend)
         network.carry(workers[-1]._threads.backend)
 
     def meanwhile():

@@ -37,7 +37,7 @@ def test_an_erase_outranks_late_writes_to_its_sections(backend):
 
 
 def test_a_clear_outranks_late_writes(on_sqlite):
-    backend = on_sqlite.memory()._backend
+    backend = on_sqlite.memory().backend
     late, new = Row(row_id(1, 0), "late", 9), Row(row_id(2, 0), "new", 10)
     run(backend.clear("s", 9))
     run(backend.write("s", Change([late, new], marks=[late])))

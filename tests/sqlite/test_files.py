@@ -158,7 +158,7 @@ def test_beside_the_tables_of_langgraphs_saver(on_sqlite, path):
 def test_a_memorys_identity_belongs_to_its_table(on_sqlite, path):
     def identity(name):
         with on_sqlite.memory(name) as memory:
-            return run(memory._backend.identity())
+            return run(memory.backend.identity())
 
     first = identity(path)
     assert identity(path) == first != identity("other.db")

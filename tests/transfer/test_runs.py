@@ -167,7 +167,7 @@ def test_a_copy_that_is_cut_short_at_any_write_is_unusable_and_then_finished(
             return call
 
         with monkeypatch.context() as patch:
-            for backend in (target._threads.backend, memory._backend):
+            for backend in (target._threads.backend, memory.backend):
                 patch.setattr(backend, "write", dying(backend.write))
             try:
                 copy_threads(source, target)

@@ -5,16 +5,24 @@ On some threads a supervisor leads it, and adds messages of its own for each han
 
 import contextlib
 import hashlib
+import os
+import re
 from datetime import timedelta
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from langgraph_supervisor import create_supervisor
 
-from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, CassandraCredential
+from langgraph_nappai import (
+    CassandraChatMemory,
+    CassandraCheckpointer,
+    CassandraCredential,
+    SqliteChatMemory,
+    SqliteCheckpointer,
+)
 
 THREADS = [f"thread-{number}" for number in range(12)]
 DELETABLE = THREADS[:3]
@@ -41,8 +49,8 @@ def turn_of(id):
 
 
 def scripted(messages):
-    """The messages that are not part of a handoff."""
-    return [one for one in messages if "/" in (one.id or "")]
+    """The messages that are neither part of a handoff nor the result of a call that did not run."""
+    return [one for one in messages if re.fullmatch(r"[^/]+/[0-3]", one.id or "")]
 
 
 def last_turn(messages):
@@ -81,19 +89,27 @@ def build(saver, name):
         builder.edges.remove((START, first))
     else:
         builder.add_node("answer", adding(3)).add_edge("tools", "answer")
-    # LangGraph takes an approval of a thread that was just deleted as a start with no messages.
-    builder.add_conditional_edges(START, lambda state: first if state["messages"] else END)
-    return builder.compile(checkpointer=saver)
+    return builder.add_edge(START, first).compile(checkpointer=saver)
 
 
 @contextlib.contextmanager
 def connected(with_history=True):
-    """A checkpointer and its chat memory, with the settings that docs/production.md recommends."""
-    credential = CassandraCredential.from_env()
+    """A checkpointer and its chat memory, with the settings that docs/production.md recommends.
+
+    They are in the file that NAPPAI_TRIAL_FILE names, or else on Cassandra.
+    """
+    if place := os.environ.get("NAPPAI_TRIAL_FILE"):
+        make_memory, make_saver = SqliteChatMemory, SqliteCheckpointer
+    else:
+        place = CassandraCredential.from_env()
+        make_memory, make_saver = CassandraChatMemory, CassandraCheckpointer
     with (
-        CassandraChatMemory(credential, ttl=timedelta(days=90)) as memory,
-        CassandraCheckpointer(
-            credential, history=memory if with_history else None, ttl=timedelta(days=7)
+        make_memory(place, ttl=timedelta(days=90)) as memory,
+        make_saver(
+            place,
+            history=memory if with_history else None,
+            ttl=timedelta(days=7),
+            busy_timeout=0.5,  # or all workers would soon wait for the thread of a frozen one
         ) as saver,
     ):
         yield saver, memory

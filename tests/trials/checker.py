@@ -12,54 +12,65 @@ from tests.support.graphs import thread
 from tests.trials import chat, journal
 
 
+def split(messages):
+    """Each turn's messages, from its person's message to the next one."""
+    turns = []
+    for one in messages:
+        if one.type == "human" or not turns:
+            turns.append([])
+        turns[-1].append(one)
+    return turns
+
+
+def shape(turn):
+    """A digit for each scripted message, "x" for a call that did not run, and "-" for the rest."""
+
+    def letter(one):
+        if chat.scripted([one]):
+            return one.id[-1]
+        return "x" if one.type == "tool" and "did not run" in one.text else "-"
+
+    return "".join(map(letter, turn))
+
+
 def flaws(messages, events):
     """What is wrong with a conversation in itself."""
     if len({message.id for message in messages}) < len(messages):
         yield "duplicated"
-    places = [(n, one.id[-1]) for n, one in enumerate(messages) if chat.scripted([one])]
-    handoff = 2 if events and events[0].thread in chat.SUPERVISED else 0
-    for (before, _), (place, position) in itertools.pairwise(places):
-        if place - before - 1 != (handoff if position in "13" else 0):
-            yield "has a broken handoff"
-    messages = chat.scripted(messages)
-    if messages and any(event.action == "delete" for event in events):
-        # A turn that began while a delete was under way may have lost its first messages to it.
-        first, position = messages[0].id.split("/")
-        messages = [*(chat.message(first, n) for n in range(int(position))), *messages]
-    ids = [message.id for message in messages]
-    turns = dict.fromkeys(map(chat.turn_of, ids))
-    whole = [f"{turn}/{position}" for turn in turns for position in range(4)]
-    if ids != whole[: len(ids)] or any(one.content != chat.text_of(one.id) for one in messages):
-        yield "partial"
-
-
-def crossed_turns(events):
-    """Those that began during the last delete, which may take their first messages."""
-    last = max((e for e in events if e.action == "delete"), key=lambda e: e.ended, default=None)
-    during = (e for e in events if last and last.began < e.began < last.ended)
-    return {chat.turn_of(id) for event in during for id in event.messages}
-
-
-def after(turns, messages):
-    """The messages from the first that belongs to none of these turns."""
-    later = (one for one in chat.scripted(messages) if chat.turn_of(one.id) not in turns)
-    first = next(later, None)
-    return list(itertools.dropwhile(lambda one: turns and one is not first, messages))
+    whole = "0--12--3" if events and events[0].thread in chat.SUPERVISED else "0123"
+    turns = split(messages)
+    for turn in turns:
+        # A new message may cut a turn short, but never between a tool call and its result.
+        found, script = shape(turn), chat.scripted(turn)
+        if not whole.startswith(found.removesuffix("x")):
+            is_in_order = "0123".startswith(found.removesuffix("x").replace("-", ""))
+            yield "has a broken handoff" if is_in_order else "partial"
+        if len({chat.turn_of(one.id) for one in script}) != 1:
+            yield "partial"
+        if any(one.content != chat.text_of(one.id) for one in script):
+            yield "partial"
+        calls = [call["id"] for one in turn if one.type == "ai" for call in one.tool_calls]
+        results = [one.tool_call_id for one in turn if one.type == "tool"]
+        if results != (calls[: len(results)] if turn is turns[-1] else calls):
+            yield "has a tool call without its one result"
 
 
 def breaches(messages, events):
     """What is wrong with a conversation, given what its callers were told."""
     yield from flaws(messages, events)
-    ids = [message.id for message in messages]
+    places = {message.id: place for place, message in enumerate(messages)}
     since = max((e.ended for e in events if e.action == "delete"), default=-math.inf)
-    in_order = sorted(events, key=lambda e: e.began)  # a frozen worker reports late
-    owed = list(dict.fromkeys(id for e in in_order if e.began > since for id in e.messages))
-    crossed = crossed_turns(events)
-    owed = [id for id in owed if chat.turn_of(id) not in crossed]
-    if set(owed) - set(ids):
+    owed = [e for e in events if e.action == "turn" and e.began > since and e.messages]
+    if any(id not in places for event in owed for id in event.messages):
         yield "lost"
-    elif owed != list(dict.fromkeys(id for id in ids if id in set(owed))):
+    elif any(
+        # Calls that overlap may have had their turns in either order.
+        early.ended < late.began and places[early.messages[-1]] > places[late.messages[-1]]
+        for early, late in itertools.permutations(owed, 2)
+    ):
         yield "out of order"
+    if any(id in places for e in events if e.action == "refused" for id in e.messages):
+        yield "has a message that was refused"
     yield from revived(messages, events)
 
 
@@ -70,14 +81,8 @@ def revived(messages, events):
         yield "back after a delete"
 
 
-def agree(transcript, state, name):
-    """A delete without the lock may take a turn's first messages from the transcript."""
-    skipped = max(len(state) - len(transcript), 0) if name in chat.DELETABLE else 0
-    shown = [[(one.id, one.content) for one in some] for some in (transcript, state[skipped:])]
-    return (
-        shown[0] == shown[1]
-        and len({*map(chat.turn_of, (one.id for one in chat.scripted(state[:skipped])))}) <= 1
-    )
+def shown(messages):
+    return [(one.id, one.content) for one in messages]
 
 
 def check(name, events, bare, mirrored, memory):
@@ -89,11 +94,11 @@ def check(name, events, bare, mirrored, memory):
         messages = values.get("messages", [])
         for one in (*flaws(messages, events), *revived(messages, events)):
             yield f"checkpoint {one}"
-    transcript, crossed = memory(name).messages, crossed_turns(events)
+    transcript = memory(name).messages
     for what, saver in (("state", bare), ("state with history", mirrored)):
         state = chat.build(saver, name).get_state(thread(name)).values.get("messages", [])
         yield from (f"{what} {one}" for one in breaches(state, events))
-        if not agree(after(crossed, transcript), after(crossed, state), name):
+        if shown(transcript) != shown(state):
             yield f"{what} differs from the transcript"
     yield from (f"transcript {one}" for one in breaches(transcript, events))
 

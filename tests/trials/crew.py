@@ -1,6 +1,5 @@
 """Starting, killing and watching the worker processes of a trial."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -8,16 +7,15 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support.freezing import frozen
 from tests.trials import journal
 
 PROJECT = Path(__file__).parents[2]
 
 
 class Crew:
-    def __init__(self, keyspace, folder):
-        self._environment = (
-            os.environ | keyspace.environment() | {"LANGGRAPH_STRICT_MSGPACK": "true"}
-        )
+    def __init__(self, environment, folder):
+        self._environment = os.environ | environment | {"LANGGRAPH_STRICT_MSGPACK": "true"}
         self._folder = folder
         self.journals = folder / "journals"
         self.journals.mkdir()
@@ -40,13 +38,8 @@ class Crew:
         worker.kill()
         worker.wait()
 
-    @contextlib.contextmanager
-    def frozen(self, name):
-        self._workers[name].send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._workers[name].send_signal(signal.SIGCONT)
+    def frozen(self, name, outside=()):
+        return frozen(self._workers[name].pid, outside)
 
     def stop(self):
         for worker in self._workers.values():
@@ -65,7 +58,7 @@ class Crew:
                     worker.send_signal(signal.SIGUSR1)
                 time.sleep(1)
                 raise TimeoutError(f"no {what}; see the logs in {self._folder}")
-            time.sleep(0.5)
+            time.sleep(0.2)
 
     def work(self, count):
         """Wait until every worker has been told `count` more times that something is stored."""

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 class Event(NamedTuple):
     worker: str
-    action: str  # "turn", "prune" or "delete"
+    action: str  # "turn", "prune", "delete", or "refused" for a call that was told it did nothing
     thread: str
     began: float  # on the monotonic clock, which all processes of a machine share
     ended: float
-    messages: list[str]  # the ids of the turn's messages, as the caller was shown them
+    messages: list[str]  # the ids of the turn's messages, as the caller was shown or refused them
     error: str | None
 
 

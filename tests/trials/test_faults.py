@@ -1,10 +1,8 @@
 """Workers share chats on three nodes while things break. NAPPAI_ROUNDS repeats the faults."""
 
-import contextlib
 import os
 import random
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,37 +15,11 @@ from tests.trials import chat
 from tests.trials.crew import Crew
 from tests.trials.journal import Journal
 from tests.trials.network import Namespaces, best_network
+from tests.trials.phases import WORKERS, finish, freeze_a_holder, phase, take_over
 
 pytestmark = [pytest.mark.trial, pytest.mark.timeout(3600)]
 
 ROUNDS = int(os.environ.get("NAPPAI_ROUNDS", 1))
-WORKERS = ("sync", "async", "late")  # the last one's clock is five minutes behind
-
-
-def failures(events):
-    """A run is meant to fail if its thread is deleted under it, or just as it is resumed."""
-    deletes = [event for event in events if event.action == "delete"]
-
-    def is_excused(event):
-        crossed = (d.thread for d in deletes if d.began < event.ended and event.began < d.ended)
-        return event.error.startswith("ThreadDeletedError") or (
-            event.thread in crossed and not event.error.startswith("StorageError")
-        )
-
-    return [event for event in events if event.error and not is_excused(event)]
-
-
-@contextlib.contextmanager
-def phase(crew, name, may_fail=()):
-    began = time.monotonic()
-    yield
-    crew.work(5)
-    events = crew.events(began)
-    turns = [e.ended - e.began for e in events if e.action == "turn" and not e.error]
-    print(f"{name}: {len(turns)} turns, slowest {max(turns):.1f} s, {len(failures(events))} failed")
-    for failure in failures(events):
-        assert failure.worker in may_fail, failure
-        assert failure.error.startswith("StorageError"), failure
 
 
 def survive_one_round(servers, crew, saver, node, other):
@@ -80,37 +52,8 @@ def survive_one_round(servers, crew, saver, node, other):
             crew.start(name)
             crew.work(2)
     with phase(crew, "a worker frozen past its lease", may_fail=WORKERS):
-        freeze_a_lock_holder(crew, WORKERS[node - 1])
+        freeze_a_holder(crew, saver, WORKERS[node - 1])
     assert saver.get_thread("any") is None
-
-
-def take_over_every_thread(crew, absent):
-    """The others can only do so once the lease of the absent worker has run out."""
-
-    def is_done(events):
-        turns = (e for e in events if e.action == "turn" and e.worker != absent and not e.error)
-        return {turn.thread for turn in turns} == set(chat.THREADS)
-
-    crew.wait_until(is_done, "takeover")
-
-
-def freeze_a_lock_holder(crew, name):
-    began = time.monotonic()
-    for _ in range(10):  # it may be between two turns
-        with crew.frozen(name):
-            take_over_every_thread(crew, name)
-        crew.work(2)
-        if failed := failures(crew.events(began)):
-            break
-    assert {failure.worker for failure in failed} == {name}
-    print(f"  {failed[0].error}"[:160])
-
-
-def finish(crew):
-    crew.stop()
-    print(Counter((e.action, e.error and e.error.partition(":")[0]) for e in crew.events()))
-    findings = crew.check()
-    assert not findings, findings
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +88,7 @@ def test_nothing_acknowledged_is_lost(servers, tmp_path):
     with (
         scratch_keyspace(servers.credential(), replicas=3) as keyspace,
         CassandraCheckpointer(keyspace.credential) as saver,
-        Crew(keyspace, tmp_path) as crew,
+        Crew(keyspace.environment(), tmp_path) as crew,
     ):
         with phase(crew, "all start at once on an empty keyspace"):
             crew.start(*WORKERS, "janitor")
@@ -160,7 +103,7 @@ def test_nothing_is_lost_when_the_network_splits(servers, tmp_path):
         pytest.skip("network namespaces need Linux, iproute2 and root")
     with (
         scratch_keyspace(servers.credential(), replicas=3) as keyspace,
-        Crew(keyspace, tmp_path) as crew,
+        Crew(keyspace.environment(), tmp_path) as crew,
     ):
         with phase(crew, "workers start on both sides"):
             crew.start(*WORKERS, "janitor")
@@ -172,7 +115,7 @@ def test_nothing_is_lost_when_the_network_splits(servers, tmp_path):
             ):
                 began = time.monotonic()
                 time.sleep(25)  # past the lease, and the point where each side gives the other up
-                take_over_every_thread(crew, "far")
+                take_over(crew, "far")
                 cut_off = [e for e in crew.events() if e.worker == "far" and e.began > began]
                 assert {bool(event.error) for event in cut_off} == {True}
         finish(crew)
@@ -183,7 +126,7 @@ def test_the_checker_finds_each_way_in_which_a_store_is_broken(servers, tmp_path
         scratch_keyspace(servers.credential(), replicas=3) as keyspace,
         CassandraCheckpointer(keyspace.credential) as saver,
         CassandraChatMemory(keyspace.credential) as memory,
-        Crew(keyspace, tmp_path) as crew,
+        Crew(keyspace.environment(), tmp_path) as crew,
     ):
         crew.start("sync")
         crew.wait_until(

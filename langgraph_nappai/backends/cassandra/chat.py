@@ -115,6 +115,9 @@ class CassandraChatBackend(ChatBackend):
         found, cursor = yield from self._database.page(SESSIONS, (), 500, cursor)
         return [session for (session,) in found], cursor
 
+    def has_tables(self) -> Steps[bool]:
+        return self._database.has_tables()
+
     def close(self) -> Steps[None]:
         return self._database.close()
 

@@ -1,10 +1,13 @@
-"""The index of threads on Cassandra.
+"""The index of threads, which is read newest first, a page at a time.
 
-Besides the entries of runs and those of `ordered_index`, it holds the lists of waiting threads
-that are used until a database of format 1 has been reindexed. Such a list is a queue,
-and a queue fills with tombstones. So it is split into
-buckets by time, with a directory from which a bucket that has emptied is removed. The whole gap
-between the entries that stay is deleted, as one range tombstone hides all the older ones in it.
+A thread has an entry for each *scope* that it is in, which are all threads and each value of an
+indexed key. The index may name too many threads, never too few.
+
+A thread moves to the top at every turn, which would leave a tombstone each time. So an entry's key
+has only the second of its stamp, and the microseconds are those of its write time: moves within a
+second overwrite one row. A reader who meets many tombstones deletes the gaps between the live
+rows, as one range tombstone hides all the older ones in it. The list of all threads is split by
+the hour.
 """
 
 from __future__ import annotations
@@ -13,131 +16,170 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import TypeVar
 
-from langgraph_nappai.backends.cassandra import ordered_index
 from langgraph_nappai.backends.cassandra.connection.database import (
+    ALL,
     Call,
     Database,
     Rows,
     about_tombstones,
+    size_of,
 )
-from langgraph_nappai.backends.cassandra.ordered_index import DROP, DROP_GAP, LAST, PUT, SETTLED
-from langgraph_nappai.checkpoint.log.backend import ORDERED, Indexed, IndexEntry
+from langgraph_nappai.backends.stored.backend import ALL_THREADS
+from langgraph_nappai.backends.stored.legacy import KEPT
+from langgraph_nappai.backends.stored.rows import Listing
+from langgraph_nappai.checkpoint.backend import Position
 from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.errors import IndexUnreadableError, StorageError
+from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, together
+from langgraph_nappai.format.layout import in_batches
 
-T = TypeVar("T")
+SECOND, _HOUR = 10**6, 3600 * 10**6
+_ZERO = 10**11  # the member that stands for 1970
+_PARTITIONS_PER_READ = 20
+# A server warns of a batch that goes to several partitions, if it has more than these.
+_BATCH_PARTITIONS, _BATCH_BYTES = 10, 4000
+SETTLED = _HOUR  # no write is in flight for this long, on any clock
+LAST = "\U0010ffff" * 2
 
-_BUCKET = 600 * 10**6
-# A server warns of a request that meets 1,000 tombstones, and keeps them for ten days.
-_PAGE = 300  # entries, each of which may have the two ends of a deleted gap beside it
-_SLICE = 700  # buckets, which is about five days
-_PARTITIONS_PER_BATCH = 10  # a server warns of more
-
-_READ = "SELECT member, detail, WRITETIME(listed) FROM {index} WHERE name = ?"
-_READ_SLICE = _READ + " AND member >= ? AND member < ?"
-STATEMENTS = (_READ, _READ_SLICE, *ordered_index.STATEMENTS)
-
-
-def _key(entry: IndexEntry) -> tuple[str, str, str]:
-    if entry.stamp:
-        return f"{entry.name}:{entry.stamp // _BUCKET}", entry.thread_id, str(entry.stamp)
-    return entry.name, entry.thread_id, entry.detail
-
-
-def _calls(change: Indexed) -> list[Call]:
-    at, life = change.at, math.ceil(change.life)
-    add, remove = ([e for e in some if e.name[0] != ORDERED] for some in change[2:])
-    buckets = {(entry.name, str(entry.stamp // _BUCKET)) for entry in add if entry.stamp}
-    calls: list[Call] = [(PUT, (now(), life, *bucket, "")) for bucket in buckets]
-    calls += [(PUT, (at, life, *_key(entry))) for entry in add]
-    calls += [(DROP, (at, *_key(entry))) for entry in remove]
-    add, remove = ([e for e in some if e.name[0] == ORDERED] for some in change[2:])
-    return [*calls, *ordered_index.calls(at, life, add, remove)]
+_KEY = "WHERE name = ? AND member = ? AND detail = ?"
+PUT = "UPDATE {index} USING TIMESTAMP ? AND TTL ? SET listed = true " + _KEY
+DROP = "DELETE FROM {index} USING TIMESTAMP ? " + _KEY
+DROP_GAP = "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member > ? AND member < ?"
+_SELECT = "SELECT name, member, detail, WRITETIME(listed) FROM {index} WHERE name IN ? AND member "
+_AFTER = _SELECT + "> ? PER PARTITION LIMIT ?"
+_BETWEEN = _SELECT + ">= ? AND member <= ?"
+DROP_MEMBER = "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member = ?"
+READ = "SELECT member, detail FROM {index} WHERE name = ?"
+STATEMENTS = (PUT, DROP, DROP_GAP, DROP_MEMBER, READ, _AFTER, _BETWEEN)
 
 
-def _unless_tombstones(reading: Steps[T]) -> Steps[T]:
-    try:
-        return (yield from reading)
-    except StorageError as error:
-        if about_tombstones(error):
-            raise IndexUnreadableError(str(error)) from error
-        raise
+def name_of(scope: str, kind: str) -> str:
+    return f"@{scope}:{kind}"
 
 
-class Index:
-    def __init__(self, database: Database, expiring: bool) -> None:
-        self._database = database
-        self._expiring = expiring
+def entries(thread_id: str, listing: Listing, scopes: Iterable[str]) -> list[Position]:
+    names = (name_of(scope, kind) for scope in scopes for kind in listing.kinds)
+    return [Position(listing.stamp, thread_id, name) for name in names]
 
-    def write(self, changes: Sequence[Indexed]) -> Steps[None]:
-        calls = [call for change in changes for call in _calls(change)]
-        groups: dict[str, list[Call]] = {}
-        for call in calls:
-            groups.setdefault(call[1][-3], []).append(call)
-        partitions = list(groups.values())
-        yield from together(
-            self._database.write(
-                [c for one in partitions[n : n + _PARTITIONS_PER_BATCH] for c in one]
+
+def _member(stamp: int, unit: int = SECOND) -> str:
+    """It counts down, so that the newest rows come first."""
+    return f"{_ZERO - stamp // unit:012d}"
+
+
+def _is_split(name: str) -> bool:
+    return name.startswith(name_of(ALL_THREADS, ""))
+
+
+def _key(entry: Position) -> tuple[str, str, str]:
+    name = (
+        f"{entry.found_in}:{_member(entry.stamp, _HOUR)}"
+        if _is_split(entry.found_in)
+        else entry.found_in
+    )
+    return name, _member(entry.stamp), entry.thread_id
+
+
+def additions(added: list[Position], at: int, life: float, kept_life: float) -> list[Call]:
+    calls: list[Call] = []
+    for entry in added:
+        seconds = math.ceil(kept_life if entry.found_in.endswith(KEPT) else life)
+        if _is_split(entry.found_in):
+            calls.append((PUT, (now(), seconds, entry.found_in, _member(entry.stamp, _HOUR), "")))
+        calls.append((PUT, (_written_at(entry, at), seconds, *_key(entry))))
+    return calls
+
+
+def removals(removed: list[Position], at: int) -> list[Call]:
+    return [(DROP, (_written_at(entry, at), *_key(entry))) for entry in removed]
+
+
+def other_rows(some: list[Position], current: list[Position]) -> list[Position]:
+    """Those of `some` that the current entries have not overwritten, each in its last form."""
+    rows = {_key(entry): entry for entry in sorted(some)}
+    return [rows[key] for key in rows.keys() - set(map(_key, current))]
+
+
+def fits_one_batch(calls: list[Call]) -> bool:
+    return len(_batches(calls)) <= 1
+
+
+def write(database: Database, calls: list[Call]) -> Steps[None]:
+    """Write to any partitions, in no particular order."""
+    yield from together(map(database.write, _batches(calls)))
+
+
+def _batches(calls: list[Call]) -> list[list[Call]]:
+    # Counting a call as a tenth of a batch, at least, keeps a batch within ten partitions.
+    least = _BATCH_BYTES // _BATCH_PARTITIONS - 100
+    return list(in_batches(calls, lambda call: max(size_of(call), least), _BATCH_BYTES))
+
+
+def _written_at(entry: Position, at: int) -> int:
+    return at - at % SECOND + entry.stamp % SECOND
+
+
+def page(
+    database: Database, names: Sequence[str], before: Position | None, limit: int
+) -> Steps[list[Position]]:
+    if not _is_split(names[0]):
+        return (yield from _page(database, dict(zip(names, names, strict=True)), before, limit))
+    found: list[Position] = []
+    count = _PARTITIONS_PER_READ // len(names)
+    after = _member(before.stamp + _HOUR, _HOUR) if before else ""
+    while len(found) < limit:
+        directory = yield from database.query(_AFTER, list(names), after, count)
+        hours = sorted({hour for _, hour, _, _ in directory})[:count]
+        rows = [row for row in directory if row[1] in hours]
+        partitions = {f"{name}:{hour}": name for name, hour, _, _ in rows}
+        more = yield from _page(database, partitions, before, limit - len(found))
+        found += more
+        if len(found) < limit and (before is None or after != _member(before.stamp + _HOUR, _HOUR)):
+            used = {_key(entry)[0] for entry in more}
+            empty = [r for r in rows if f"{r[0]}:{r[1]}" not in used and r[3] < now() - SETTLED]
+            yield from _tidy(
+                database, [(DROP, (at, name, hour, "")) for name, hour, _, at in empty]
             )
-            for n in range(0, len(partitions), _PARTITIONS_PER_BATCH)
-        )
+        if len(hours) < count:
+            break
+        after = hours[-1]
+    return found
 
-    def read(self, name: str) -> Steps[dict[IndexEntry, int]]:
-        if ":" in name:  # a run's entries, which are no queue
-            rows = yield from self._database.query(_READ, name, page_size=_PAGE)
-            return {IndexEntry(name, 0, member, detail): at for member, detail, at in rows}
-        rows = yield from _unless_tombstones(self._queue(name))
-        return {IndexEntry(name, int(stamp), member): at for member, stamp, at in rows}
 
-    def page(
-        self, names: Sequence[str], before: tuple[int, str] | None, limit: int
-    ) -> Steps[list[IndexEntry]]:
-        return _unless_tombstones(ordered_index.page(self._database, names, before, limit))
+def _page(
+    database: Database, partitions: dict[str, str], before: Position | None, limit: int
+) -> Steps[list[Position]]:
+    """Only whole seconds can be put in order, so those at both ends are read to their last row."""
+    if not partitions:
+        return []
+    keys, first, warnings = list(partitions), _member(before.stamp) if before else "", list[str]()
+    rows = yield from database.query(_AFTER, keys, first, min(limit + 1, ALL), warnings=warnings)
+    if any(map(about_tombstones, warnings)):
+        yield from _tidy(database, _gaps(keys, first, rows, limit))
+    members = sorted(row[1] for row in rows)
+    last = members[limit - 1] if len(members) > limit else LAST
+    rows = [row for row in rows if row[1] <= last]
+    # If the limit cut through no second, only the cursor's own is left to read.
+    until = last if len(members) > limit and members[limit] == last else first
+    if until:
+        rows += yield from database.query(_BETWEEN, keys, first or until, until)
+    found = {
+        Position((_ZERO - int(member)) * SECOND + at % SECOND, thread_id, partitions[key])
+        for key, member, thread_id, at in rows
+    }
+    return sorted((one for one in found if before is None or one[:2] < before[:2]), reverse=True)
 
-    def _queue(self, name: str) -> Steps[Rows]:
-        settled = now() - SETTLED
-        directory = yield from self._directory(name)
-        buckets = yield from together(
-            self._bucket(f"{name}:{number}", at < settled) for number, at in directory.items()
-        )
-        emptied = {
-            number
-            for (number, at), rows in zip(directory.items(), buckets, strict=True)
-            if not rows and at < settled
-        }
-        if emptied:
-            kept = [number for number in directory if number not in emptied]
-            gaps = [
-                (low, high)
-                for low, high in pairwise(["", *kept, str(int(max(directory)) + 1)])
-                if any(low < number < high for number in emptied)
-            ]
-            yield from self._drop_gaps(name, gaps, settled)
-        return [row for rows in buckets for row in rows]
 
-    def _directory(self, name: str) -> Steps[dict[str, int]]:
-        """Entries that expire leave tombstones that no gap hides, so those are read in slices."""
-        cuts = [str(now() // _BUCKET - age * _SLICE) for age in (2, 1)] if self._expiring else []
-        slices = yield from together(
-            self._database.query(_READ_SLICE, name, *bounds, page_size=_PAGE)
-            for bounds in pairwise(["", *cuts, LAST])
-        )
-        return {number: at for rows in slices for number, _, at in rows}
+def _gaps(keys: list[str], first: str, rows: Rows, limit: int) -> list[Call]:
+    gaps = []
+    for key in keys:
+        members = [member for name, member, _, _ in rows if name == key]
+        bounds = dict.fromkeys([first, *members, *[LAST] * (len(members) <= limit)])
+        gaps += [(DROP_GAP, (now() - SETTLED, key, *gap)) for gap in pairwise(bounds)]
+    return gaps
 
-    def _bucket(self, name: str, is_settled: bool) -> Steps[Rows]:
-        """One thread that still waits keeps a bucket, and the tombstones of all the others."""
-        warnings: list[str] = []
-        rows = yield from self._database.query(_READ, name, page_size=_PAGE, warnings=warnings)
-        if rows and is_settled and any(map(about_tombstones, warnings)):
-            members = dict.fromkeys(member for member, _, _ in rows)
-            yield from self._drop_gaps(name, pairwise(["", *members, LAST]), now() - SETTLED)
-        return rows
 
-    def _drop_gaps(self, name: str, gaps: Iterable[tuple[str, str]], at: int) -> Steps[None]:
-        with suppress(StorageError):  # the listing is right without it, and a role may only read
-            yield from together(
-                self._database.write([(DROP_GAP, (at, name, *gap))]) for gap in gaps
-            )
+def _tidy(database: Database, deletes: list[Call]) -> Steps[None]:
+    with suppress(StorageError):  # the listing is right without it, and a role may only read
+        yield from together(database.write([call]) for call in deletes)

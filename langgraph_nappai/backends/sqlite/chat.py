@@ -104,6 +104,9 @@ class SqliteChatBackend(ChatBackend):
         ids = [session for (session,) in found]
         return ids, ids[-1] if len(ids) == _SESSIONS_PER_PAGE else None
 
+    def has_tables(self) -> Steps[bool]:
+        return self._database.has_tables()
+
     def close(self) -> Steps[None]:
         return self._database.close()
 

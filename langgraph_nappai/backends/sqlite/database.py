@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -21,6 +21,7 @@ from langgraph_nappai.core.steps import Steps, Wait
 
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
+Statement: TypeAlias = tuple[str, Sequence[Any]]
 Work: TypeAlias = Callable[[sqlite3.Connection], T]
 
 # Every table has the column `expires`, in seconds since 1970, where NULL is for ever.
@@ -32,6 +33,7 @@ _LONGEST_WAIT = 60  # seconds, for another program's transaction
 _LONGEST_SCRUB = 1  # seconds, for readers to leave the write-ahead log
 _SWEEP_INTERVAL = 10  # seconds
 _SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
+_FEW_ROWS = 100  # after a sweep that removed fewer, none are left
 _open = partial(sqlite3.connect, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
 _VERSIONS = "nappai_schema (name TEXT PRIMARY KEY, version INTEGER, id TEXT) WITHOUT ROWID"
 
@@ -40,7 +42,10 @@ class Schema(NamedTuple):
     name: str
     version: int
     tables: Mapping[str, str]  # the columns and keys of each, apart from `expires`
-    others: tuple[str, ...] = ()  # statements that create indexes and triggers
+    indexes: tuple[str, ...] = ()
+    sweep: tuple[str, ...] = ()  # removes what has expired by `:now`; by default, row by row
+    fill: tuple[str, ...] = ()  # fills the new tables from those of the version before
+    retire: tuple[str, ...] = ()  # then drops what only that version used
 
 
 @cache
@@ -81,6 +86,18 @@ class Database:
         """False only if it is read-only and the file lacks them, so that it reads as empty."""
         [(_, _, file), *_] = yield from self.query("PRAGMA database_list")
         return bool(file)
+
+    def transact(
+        self, statements: Sequence[Statement], condition: Statement | None, removes: bool
+    ) -> Steps[bool]:
+        def work(db: sqlite3.Connection) -> bool:
+            if condition and not db.execute(*condition).rowcount:
+                return False
+            for statement in statements:
+                db.execute(*statement)
+            return True
+
+        return self.write(work, removes)
 
     def write(self, work: Work[T], scrub: bool = False) -> Steps[T]:
         """Do `work` in one transaction. With `scrub`, what it removes also leaves the log."""
@@ -165,10 +182,10 @@ class Database:
             if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:  # ids would sort wrongly
                 raise StorageError(f"{self.path}: the database's encoding must be UTF-8")
             if not self._is_current(db):
-                if read_only:  # it reads as empty
+                if read_only and not self._version(db):  # it reads as empty
                     db.close()
                     db = _open(":memory:")
-                self._create_tables(db)
+                self._create_tables(db, read_only)
             db.execute("PRAGMA query_only = ON" if read_only else "PRAGMA journal_mode = WAL")
         except BaseException:
             db.close()
@@ -176,39 +193,52 @@ class Database:
         self._connection = db
         return db
 
-    def _is_current(self, db: sqlite3.Connection) -> bool:
-        names = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
-        if "nappai_schema" not in names:
-            return False
+    def _version(self, db: sqlite3.Connection) -> int:
+        if "nappai_schema" not in _names(db):
+            return 0
         ours = db.execute("SELECT version FROM nappai_schema WHERE name = ?", [self._schema.name])
-        versions = [version for (version,) in ours]
-        check_format(max(versions, default=0), self._schema.version, str(self.path))
-        return bool(versions) and names >= self._schema.tables.keys()
+        version = max((version for (version,) in ours), default=0)
+        check_format(version, self._schema.version, str(self.path))
+        return int(version)
 
-    def _create_tables(self, db: sqlite3.Connection) -> None:
-        name, version, tables, others = self._schema
+    def _is_current(self, db: sqlite3.Connection) -> bool:
+        schema = self._schema
+        return self._version(db) == schema.version and _names(db) >= schema.tables.keys()
+
+    def _create_tables(self, db: sqlite3.Connection, read_only: bool) -> None:
+        """A file that is only read gets the tables that it lacks as temporary ones."""
+        schema = self._schema
         with db:
-            db.execute("BEGIN IMMEDIATE")
+            db.execute("BEGIN" if read_only else "BEGIN IMMEDIATE")
             if self._is_current(db):  # another process was first
                 return
-            db.execute(f"CREATE TABLE IF NOT EXISTS {_VERSIONS}")
-            for table, columns in tables.items():
-                db.execute(f"CREATE TABLE IF NOT EXISTS {table} (expires REAL, {columns})")
-                expiring = f"{table}_expires ON {table} (expires) WHERE expires IS NOT NULL"
-                db.execute(f"CREATE INDEX IF NOT EXISTS {expiring}")
-            for statement in others:
+            version, names = self._version(db), _names(db)
+            is_old, leaves_file = 0 < version < schema.version, read_only and version
+            for table in (table for table in schema.tables if table not in names):
+                kind = "TEMP TABLE" if leaves_file else "TABLE"
+                db.execute(f"CREATE {kind} {table} (expires REAL, {schema.tables[table]})")
+                db.execute(
+                    f"CREATE INDEX {table}_expires ON {table} (expires) WHERE expires IS NOT NULL"
+                )
+            for statement in (*(schema.fill if is_old else ()), *schema.indexes):
                 db.execute(statement)
-            row = (name, version, os.urandom(12).hex())
-            db.execute("REPLACE INTO nappai_schema VALUES (?, ?, ?)", row)
+            if not leaves_file:
+                for statement in schema.retire if is_old else ():
+                    db.execute(statement)
+                db.execute(f"CREATE TABLE IF NOT EXISTS {_VERSIONS}")
+                row = (schema.name, schema.version, os.urandom(12).hex())
+                db.execute("REPLACE INTO nappai_schema VALUES (?, ?, ?)", row)
 
     def _sweep(self, db: sqlite3.Connection) -> bool:
-        """Remove rows that have expired, and say whether there were any."""
-        most = 0
-        for table in self._schema.tables:
-            expired = f"SELECT rowid FROM {table} WHERE expires <= {NOW} LIMIT ?"
-            done = db.execute(f"DELETE FROM {table} WHERE rowid IN ({expired})", [_SWEPT_AT_ONCE])
-            most = max(most, done.rowcount)
-        if most < _SWEPT_AT_ONCE:
+        """Remove what has expired, and say whether there was any."""
+        statements = self._schema.sweep or [
+            f"DELETE FROM {table} WHERE rowid IN "
+            f"(SELECT rowid FROM {table} WHERE expires <= :now LIMIT {_SWEPT_AT_ONCE})"
+            for table in self._schema.tables
+        ]
+        [(now,)] = db.execute(f"SELECT {NOW}")
+        most = max(db.execute(statement, {"now": now}).rowcount for statement in statements)
+        if most < _FEW_ROWS:
             self._sweep_at = time.monotonic() + _SWEEP_INTERVAL
         return most > 0
 
@@ -222,6 +252,10 @@ class Database:
         if self._connection:
             self._connection.close()
         self._connection = self._unlocked_state = None
+
+
+def _names(db: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()

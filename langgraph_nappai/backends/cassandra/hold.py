@@ -1,0 +1,432 @@
+"""One writer, on storage that refuses no write.
+
+Of two writes to a row, the later timestamp stands. A holder counts on from above all that it has
+read, so its header outranks an earlier holder's. Each checkpoint bears its holder's tag, and
+whoever takes a thread over notes from where on that tag is void. A holder learns that its writes
+count by reading after them, and removes rows only once that has told it that nobody needs them.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from langgraph_nappai.backends.cassandra import index, statements
+from langgraph_nappai.backends.cassandra.connection.database import Call, size_of
+from langgraph_nappai.backends.cassandra.index import SECOND
+from langgraph_nappai.backends.cassandra.statements import call_for
+from langgraph_nappai.backends.stored import hold as stored
+from langgraph_nappai.backends.stored import rows as layout
+from langgraph_nappai.backends.stored.backend import ALL_THREADS, run_name
+from langgraph_nappai.backends.stored.hold import (
+    Commit,
+    StoredHold,
+    label_row,
+    labels_life,
+    new_tag,
+)
+from langgraph_nappai.backends.stored.legacy import KEPT
+from langgraph_nappai.backends.stored.rows import (
+    CHECKPOINTS,
+    CHUNKS,
+    CLAIMS,
+    HEADER,
+    Change,
+    Claim,
+    Delete,
+    Ledger,
+    Listing,
+    Put,
+)
+from langgraph_nappai.backends.stored.thread import StoredThread
+from langgraph_nappai.checkpoint.backend import LAST_ID, LONG, Position, Purpose, relabelled
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import ThreadDeletedError, UnreadableError
+from langgraph_nappai.core.steps import Steps, sleep, together
+from langgraph_nappai.format.layout import MARKER_LIFE, in_batches
+from langgraph_nappai.format.records import Header, runs_of, tips_of, values_of
+
+if TYPE_CHECKING:
+    from langgraph_nappai.backends.cassandra.backend import CassandraBackend
+
+_TICK = 4  # microseconds from one write to the next, which leaves room for removals and renewals
+_AHEAD = 2 * SECOND  # of an earlier holder, whose ticks cannot get that far
+_TRUSTED = 0.5  # seconds after a check in which a commit does without another
+_LARGEST_ROW = 4 * 1024 * 1024
+_LONGEST_SECTION = 16_001
+
+
+def row_life(ttl: float) -> float:
+    """A new checkpoint rests on old chunks, so rows outlive `ttl`, and are renewed in time."""
+    return 2 * ttl + 3 if ttl else 0
+
+
+def _is_chunk(call: Call) -> bool:
+    cql, (*_, section, _, _) = call
+    return cql == statements.PUT and section.startswith(CHUNKS)
+
+
+class _Moment:
+    """The monotonic clock stands still while a machine sleeps, and the other can be set back."""
+
+    def __init__(self) -> None:
+        self._monotonic, self._of_day = time.monotonic(), time.time()
+
+    @property
+    def age(self) -> float:
+        return max(time.monotonic() - self._monotonic, time.time() - self._of_day)
+
+
+class CassandraHold(StoredHold):
+    _backend: CassandraBackend
+
+    def __init__(self, backend: CassandraBackend, thread_id: str, purpose: Purpose) -> None:
+        super().__init__(backend, thread_id, purpose)
+        self._database = backend.database
+        self._clock = self._claim_at = 0
+        self._claimed = self._verified = self._rows_seen = _Moment()
+        self._may_have_lapsed = False
+        self._entered: list[Position] = []  # in the index; all but the current ones go at the end
+        self._entered_runs: set[str] = set()
+
+    def tick(self) -> int:
+        with self.thread.guard:
+            self._clock = (self._clock or max(self._claim_at, self.thread.last_at)) + _TICK
+            return self._clock
+
+    def _new_id(self) -> str:
+        return self._backend.claim_id(self._thread_id)
+
+    def _settled(self) -> None:
+        self._backend.free_claim(self._thread_id, self._id)
+
+    def _mark(self, tag: str | None) -> str | None:
+        return tag
+
+    def _new_generation(self) -> str:
+        return new_tag()
+
+    def _checked(self, row: Put) -> Put:
+        if len(row.id) > inputs.LONGEST_KEY // 4:
+            inputs.check_key(row.id, "checkpoint_id")
+        if len(row.section) > _LONGEST_SECTION:
+            size = f"{len(row.section) - 1:,} characters, the limit is 16,000"
+            raise ValueError(f"checkpoint_ns has {size}")
+        if row.body and len(row.body) > _LARGEST_ROW:
+            size = f"{len(row.body):,} bytes, the limit is {_LARGEST_ROW:,}"
+            raise ValueError(f"this list of channels takes {size}")
+        return row
+
+    def _write_claim(self, claim: Change) -> Steps[None]:
+        sent, self._claim_at = _Moment(), self._backend.claim_time()
+        yield from self._database.write([call_for(self._owner, claim, self._claim_at)])
+        if self._is_taken:  # the server counts a lease in whole seconds
+            self._may_have_lapsed |= self._claimed.age > stored.LEASE - 1
+        else:
+            self._verified = self._rows_seen = sent
+        self._claimed = sent
+
+    def _take_over(self, thread: StoredThread, claims: list[Claim]) -> Steps[None]:
+        voids = dict.fromkeys((claim.tag for claim in claims), thread.header.stamp)
+        if thread.header.is_legacy:  # whatever bears a tag is later than the last write
+            voids = dict.fromkeys(voids, 0)
+        ledger = thread.ledger._replace(
+            revision=new_tag(), holder=self._tag, voids={**voids, **thread.ledger.voids}
+        )
+        has_rows = layout.BORN in thread.rows
+        life = labels_life(thread.header, row_life(ledger.ttl), has_rows)
+        if not has_rows and thread.header.kept_for is None:
+            life = MARKER_LIFE
+        # Each of them may itself have been taking the thread over, and gone this far ahead.
+        at = max(self._claim_at, thread.last_at) + _AHEAD * len(claims)
+        calls = [call_for(self._owner, stored.state_row(thread.header, ledger, life), at)]
+        calls += [
+            call_for(self._owner, Delete(CHECKPOINTS, CLAIMS, claim.id), claim.at + 1)
+            for claim in claims
+        ]
+        return self._database.write(calls)
+
+    def _renew(self) -> Steps[None]:
+        if not self._is_released:
+            yield from self._write_claim(self._own_claim())
+            yield from self._check()
+        if (
+            self._stored.stamp
+            and self._needs_renewal(self.thread.ledger)
+            and self.purpose != "lock"
+        ):
+            with self.thread.guard:
+                self._note_addition()
+
+    def _verify(self, has_just_sent: bool) -> Steps[None]:
+        """`update_thread` may have changed a scope, unaware of where this has moved the thread."""
+        while True:
+            self._take_labels((yield from self._check()))
+            listing = self.thread.ledger.listing
+            if self._stored.is_legacy or not listing or listing.scopes == self._scopes():
+                return
+            if not has_just_sent and self._is_confirmed:
+                return
+            with self.thread.guard:
+                self._note_addition()
+            yield from self._commit()
+
+    def _check(self) -> Steps[StoredThread]:
+        """Read the header, and raise if the thread has been lost."""
+        for _ in range(1000):
+            asked, thread = _Moment(), self.thread
+            found = yield from self._read_header()
+            if self._is_released or thread is not self.thread:
+                return found
+            others = [c for c in found.claims.values() if c.tag and c.id != self._id]
+            others = [claim for claim in others if claim.tag not in found.ledger.voids]
+            own = found.claims.get(self._id)
+            self._may_have_lapsed |= not (own and own.is_live)
+            is_evicted = self.purpose in LONG and any(c.purpose == "erase" for c in others)
+            has_changed = found.ledger.holder not in (thread.ledger.holder, self._tag)
+            has_changed |= found.epoch not in (None, thread.epoch)
+            # While the claim had lapsed, any other may have been the one that took the thread.
+            is_in_doubt = self._may_have_lapsed and not all(claim.is_live for claim in others)
+            is_void = self._tag in found.ledger.voids
+            if is_void or is_evicted or is_in_doubt or (has_changed and not self._is_clearing):
+                raise self._lost(found)
+            if not (own and own.is_live):
+                yield from self._write_claim(self._own_claim())
+            elif self._may_have_lapsed and others:
+                yield from sleep(0.02)
+            else:
+                self._may_have_lapsed, self._verified = False, asked
+                return found
+        raise self._lost(found)
+
+    def commit(self) -> Steps[None]:
+        yield from super().commit()
+        if self._verified.age > _TRUSTED and not self._is_confirmed:
+            yield from self.confirm()
+
+    def _release(self) -> Steps[None]:
+        if not self._has_failed and (self.purpose == "lock" or not self._is_confirmed):
+            yield from self._confirm()
+        yield from super()._release()
+
+    def _remove_claim(self) -> Steps[None]:
+        return self._write([], self._leaving(self.thread.ledger))
+
+    def _let_go(self) -> Steps[None]:
+        if self.error is None:
+            return (yield from self._write_claim(self._claim(self._tag, -1)))
+        if isinstance(self.error, ThreadDeletedError):  # the delete may not have seen these
+            yield from index.write(
+                self._database, self._unlisting(self._entered, self._entered_runs)
+            )
+        yield from super()._let_go()
+
+    def _send(self, commit: Commit, releasing: bool) -> Steps[Ledger]:
+        if commit.clears:
+            return (yield from self._send_anew(commit))
+        if self._claimed.age > stored.LEASE - 1:
+            yield from self._check()
+        renews = self._needs_renewal(commit.ledger)
+        if renews:
+            commit = yield from self._renew_rows(commit)
+        commit = yield from self._enter(commit, renews)
+        life, at = row_life(commit.ledger.ttl), self.tick()
+        rows = [row._replace(life=life) if isinstance(row, Put) else row for row in commit.changes]
+        header_rows = self._header_rows(commit, life, renews)
+        calls = [call_for(self._owner, row, at) for row in rows]
+        last = [call_for(self._owner, row, at) for row in header_rows]
+        labels = self._label_calls(commit, renews, at)
+        last += [call for _, _, call in labels] + self._summary(commit, at, renews)
+        others = self._unlisting([], commit.ended_runs)
+        if releasing:
+            others += self._leaving(commit.ledger)
+        yield from self._write(calls, others, last)
+        self._note_rows(header_rows, at)
+        for row, written_at, _ in labels:
+            self._note_rows([row], written_at)
+        if any(row.part == layout.BORN for row in header_rows):
+            self._rows_seen = _Moment()
+        return commit.ledger
+
+    def _send_anew(self, commit: Commit) -> Steps[Ledger]:
+        """Write the new rows as another generation, switch to that, and then remove the old."""
+        thread, owner = self.thread, self._owner
+        try:
+            old_runs = runs_of((yield from thread.detached().survey()))
+        except UnreadableError:
+            old_runs = set()
+        before, at = self.tick(), self.tick()
+        ledger = commit.ledger._replace(generation=commit.ledger.generation or new_tag())
+        if not commit.has_rows:
+            ledger = ledger._replace(generation=new_tag())
+        commit = yield from self._enter(commit._replace(ledger=ledger), False)
+        life = row_life(ledger.ttl)
+        rows = [row._replace(life=life) for row in commit.changes if isinstance(row, Put)]
+        switch = self._header_rows(commit._replace(epoch=None), life, True)
+        switch += [label_row(*one) for one in self._labels_with_life(commit._replace(epoch=None))]
+        is_empty = not commit.has_rows and commit.header == Header()
+        if is_empty:
+            switch = [stored.state_row(Header(), commit.ledger, MARKER_LIFE)]
+        if commit.has_rows or layout.BORN in thread.rows or not is_empty:
+            last = [call_for(owner, row, at) for row in switch] + self._summary(commit, at, True)
+            yield from self._write([call_for(owner, row, at) for row in rows], [], last)
+            yield from self._check()
+        if commit.epoch:
+            self._clock = max(at, (yield from self._backend.states_written_at(thread.id))) + _AHEAD
+        if is_empty:
+            before = self.tick()
+        top, end = (HEADER, HEADER) if commit.epoch else (LAST_ID, layout.STATES)
+        removals: list[Change] = [Delete(CHECKPOINTS, top, and_below=True)]
+        kept = {row.part for row in switch if not is_empty} | {layout.EPOCH}
+        removals += [
+            Delete(CHECKPOINTS, HEADER, part) for part in {*thread.rows, layout.STATE} - kept
+        ]
+        calls = [call_for(owner, removal, before + 1) for removal in removals]
+        calls.append((statements.DELETE_BETWEEN, (before, owner, CHECKPOINTS, end)))
+        if commit.epoch:
+            calls += [call_for(owner, row, self.tick()) for row in self._header_rows(commit, 0)]
+        old = self._no_longer_current(commit.ledger)
+        yield from index.write(self._database, self._unlisting(old, old_runs - commit.new_runs, at))
+        yield from self._write([], [], calls)
+        return commit.ledger
+
+    def _write(
+        self, rows: list[Call], others: list[Call], last: Iterable[Call] = ()
+    ) -> Steps[None]:
+        """Chunks go first, and `last` in one batch. `others` are of other partitions."""
+        chunks, rest = [c for c in rows if _is_chunk(c)], [c for c in rows if not _is_chunk(c)]
+        *ahead, final = [*in_batches([*chunks, *rest], size_of)] or [[]]
+        yield from together((self._database.write(b) for b in ahead if _is_chunk(b[-1])), 4)
+        for batch in (batch for batch in ahead if not _is_chunk(batch[-1])):
+            yield from self._database.write(batch)
+        final += last
+        if others and index.fits_one_batch([*final, *others]):
+            final, others = [*final, *others], []
+        if final:
+            yield from self._database.write(final)
+        yield from index.write(self._database, others)
+
+    def _leaving(self, ledger: Ledger) -> list[Call]:
+        claim = Delete(CHECKPOINTS, CLAIMS, self._id)
+        self._stop()  # so that no renewal follows
+        calls = self._unlisting(self._no_longer_current(ledger), set())
+        return [*calls, call_for(self._owner, claim, self._backend.claim_time() + 1)]
+
+    def _label_calls(self, commit: Commit, renews: bool, at: int) -> list[tuple[Change, int, Call]]:
+        """Just above the label that was seen, so that a later `update_thread` stands."""
+        found = []
+        for part, label, life in self._labels_with_life(commit, renews):
+            seen = self.thread.rows.get(layout.LABEL + part)
+            row, when = label_row(part, label, life), seen.at + 1 if seen else at
+            found.append((row, when, call_for(self._owner, row, when)))
+        return found
+
+    def _labels_with_life(self, commit: Commit, renews: bool = False):  # type: ignore[no-untyped-def]
+        life = labels_life(commit.header, row_life(commit.ledger.ttl), commit.has_rows)
+        return [(part, label, life) for part, label in self._label_changes(commit, renews).items()]
+
+    def _summary(self, commit: Commit, at: int, renews: bool) -> list[Call]:
+        header = commit.header
+        if not (commit.is_write or renews) or (header.is_legacy and commit.has_rows):
+            return []
+        if header.status is None:
+            return [(statements.DELETE_SUMMARY, (at, self._owner))] if commit.clears else []
+        summary = 2 * header.stamp + (header.status != "finished")
+        life = math.ceil(row_life(commit.ledger.ttl))
+        return [(statements.PUT_SUMMARY, (at, life, summary, self._owner))]
+
+    def _scopes(self) -> list[str]:
+        return sorted(label.scope for label in self.thread.labels.values() if label.scope)
+
+    def _enter(self, commit: Commit, renews: bool) -> Steps[Commit]:
+        """Entries go into the index before what they announce, and leave it afterwards."""
+        header, old = commit.header, commit.ledger.listing
+        labels = relabelled(self.thread.labels, commit.labels).values()
+        scopes = sorted(label.scope for label in labels if label.scope)
+        if header.is_legacy and old:
+            scopes = sorted({*scopes, *old.scopes})
+        kinds: list[str] = [header.status] if header.status else []
+        kinds += [KEPT] if header.kept_for is not None or not header.status else []
+        new: Listing | None = Listing(
+            max(header.stamp or now(), old.stamp + 1 if old else 0), scopes, kinds
+        )
+        if not commit.has_rows and header == Header():
+            new = None
+        elif header.is_legacy and commit.has_rows:
+            new = old
+        elif old and not (commit.clears or renews or self._stored.is_legacy):
+            is_relabelled = old.scopes != scopes or any(
+                one and one.scope for one in commit.labels.values()
+            )
+            has_moved = old.kinds != kinds or header.stamp > old.stamp
+            is_under_way = header.status == "pending" and old.kinds[0] != KEPT
+            keeps_kept = (KEPT in kinds) == (KEPT in old.kinds)
+            if not is_relabelled and keeps_kept and (is_under_way or not has_moved):
+                new = old
+        life, at = row_life(commit.ledger.ttl), self._index_time()
+        calls: list[Call] = [
+            (index.PUT, (at, math.ceil(life), run_name(id), self._thread_id, ""))
+            for id in commit.new_runs
+        ]
+        self._entered_runs |= commit.new_runs
+        if old and new != old:
+            self._entered += index.entries(
+                self._thread_id, old, {ALL_THREADS, *old.scopes, *self._scopes()}
+            )
+        if new and new != old:
+            entries = index.entries(self._thread_id, new, [ALL_THREADS, *scopes])
+            self._entered += entries
+            calls += index.additions(entries, at, life, labels_life(header, life, commit.has_rows))
+        yield from index.write(self._database, calls)
+        return commit._replace(ledger=commit.ledger._replace(listing=new))
+
+    def _index_time(self) -> int:
+        return max(self.tick(), self.thread.last_at)
+
+    def _no_longer_current(self, ledger: Ledger) -> list[Position]:
+        listing = ledger.listing
+        scopes = [ALL_THREADS, *listing.scopes] if listing else []
+        current = index.entries(self._thread_id, listing, scopes) if listing else []
+        return index.other_rows(self._entered, current)
+
+    def _unlisting(self, entries: list[Position], runs: set[str], at: int = 0) -> list[Call]:
+        at = max(at, self.thread.last_at) if at else self._index_time()
+        calls = [(index.DROP_MEMBER, (at, run_name(id), self._thread_id)) for id in runs]
+        return [*calls, *index.removals(entries, at)]
+
+    def _needs_renewal(self, ledger: Ledger) -> bool:
+        """Whether the thread's oldest row could expire before the thread does, or after it should."""
+        born, life = self.thread.rows.get(layout.BORN), row_life(ledger.ttl)
+        if born is None or not (born.life or life):
+            return False
+        left = (born.life or math.inf) - self._rows_seen.age
+        return not life or left > life or left < ledger.ttl + 2
+
+    def _renew_rows(self, commit: Commit) -> Steps[Commit]:
+        survey = yield from self.thread.detached().survey()
+        with self.thread.guard:
+            chains = {branch.chain for branch in self.thread.shareable}
+        chains |= {tip.chain for tip in tips_of(values_of(survey))}
+        sections = [*(CHUNKS + chain for chain in chains), *(CHECKPOINTS + ns for ns in survey)]
+        life = row_life(commit.ledger.ttl)
+        yield from together((self._renew_section(section, life) for section in sections), 4)
+        return commit._replace(new_runs=(commit.new_runs | runs_of(survey)) - commit.ended_runs)
+
+    def _renew_section(self, section: str, life: float) -> Steps[None]:
+        cursor = None
+        while True:
+            rows, cursor = yield from self._backend.read_rows(
+                self._owner, section, LAST_ID, "", 64, cursor
+            )
+            # Only just above the old timestamp, so that a removal since then stands.
+            calls = (
+                call_for(self._owner, Put(section, r.id, r.part, r.note, r.body, life), r.at + 1)
+                for r in rows
+            )
+            for batch in in_batches(calls, size_of):
+                yield from self._database.write(batch)
+            if cursor is None:
+                return

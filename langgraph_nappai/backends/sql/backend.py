@@ -1,0 +1,220 @@
+"""Threads in SQL. A commit is one transaction, which goes through only while its claim is there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from langgraph_nappai.backends.sql.statements import NO_CHECKPOINTS, UNKNOWN, Statements
+from langgraph_nappai.backends.stored import rows as layout
+from langgraph_nappai.backends.stored.backend import COMPLETE, StoredBackend, run_name
+from langgraph_nappai.backends.stored.hold import Commit, StoredHold, label_row, labels_life
+from langgraph_nappai.backends.stored.rows import CHECKPOINTS, CLAIMS, Change, Delete, Put, Row
+from langgraph_nappai.backends.stored.thread import StoredThread
+from langgraph_nappai.checkpoint.backend import Hold, Position, Purpose, Thread, ThreadSearch
+from langgraph_nappai.checkpoint.status import STATUSES
+from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.records import Header, Label
+
+Statement = tuple[str, Sequence[object]]
+
+_ROWS_PER_STATEMENT = 50
+
+
+class Connection(Protocol):
+    def query(self, sql: str, *values: object) -> Steps[list[Any]]: ...
+
+    def transact(
+        self, statements: Sequence[Statement], condition: Statement | None, removes: bool
+    ) -> Steps[bool]:
+        """Do all or nothing: nothing if `condition` changes no row. Say which it was."""
+
+    def has_tables(self) -> Steps[bool]: ...
+
+    def close(self) -> Steps[None]: ...
+
+
+class SqlBackend(StoredBackend):
+    def __init__(
+        self, database: Connection, sql: Statements, ttl: float, indexed: set[str], keeps_last: bool
+    ) -> None:
+        super().__init__(ttl, indexed, keeps_last)
+        self.database = database
+        self.sql = sql
+
+    def hold(self, thread_id: str, purpose: Purpose) -> Hold:
+        if self.cache.get(thread_id) is None:
+            inputs.check_key(thread_id, "thread_id")
+        return SqlHold(self, thread_id, purpose)
+
+    def ticket(self) -> Steps[int]:
+        if not self.has_written:
+            yield from self.prepare_to_write()
+        return now()
+
+    def read_rows(
+        self, owner: str, section: str, top: str, bottom: str, limit: int, cursor: Any = None
+    ) -> Steps[tuple[list[Row], Any]]:
+        id, part = cursor or (CLAIMS + "~", "")
+        values = (owner, section, bottom, min(top, id), id, part, limit)
+        found = yield from self.database.query(self.sql.read, *values)
+        return list(map(Row._make, found)), found[-1][:2] if len(found) == limit else None
+
+    def read_sections(
+        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+    ) -> Steps[list[tuple[str, Row]]]:
+        sql = self.sql.read_sections.format(", ".join("?" * len(sections)))
+        found = yield from self.database.query(sql, owner, bottom, top, *sections)
+        return [(section, Row(*row)) for section, *row in found]
+
+    def label(self, thread: Thread, labels: Mapping[str, Label]) -> Steps[None]:
+        owner, sql = layout.THREAD + thread.id, self.sql
+        life = labels_life(thread.header, 0, has_rows=thread.latest is not None)
+        rows = [label_row(part, label, life) for part, label in labels.items()]
+        statements = [*self.statements(owner, rows)]
+        if not thread.header.is_legacy:  # whose scopes have no labels yet
+            statements.append((sql.unlist_scopes, [owner]))
+        statements.append((sql.list_scopes, [owner]))
+        yield from self.database.transact(statements, (sql.is_listed, [owner]), False)
+
+    def find(
+        self, search: ThreadSearch, before: Position | None, limit: int
+    ) -> Steps[tuple[list[Position], bool]]:
+        scope = (yield from self._usable_scope(search)) if search.scopes else None
+        statuses: list[str] = [search.status] if search.status else [*STATUSES]
+        if search.include_expired:  # one that has just expired is still under its last status
+            statuses = [*STATUSES, NO_CHECKPOINTS]
+        statuses.append(UNKNOWN)
+        start = (before.stamp, layout.THREAD + before.thread_id) if before else (2**62, "")
+        values = [v for one in statuses for v in ((scope or "").encode(), one, *start, limit)]
+        found = yield from self.database.query(self.sql.page(len(statuses)), *values, limit)
+        return [Position(stamp, owner[1:]) for stamp, owner in found], len(found) == limit
+
+    def has_tables(self) -> Steps[bool]:
+        return self.database.has_tables()
+
+    def close(self) -> Steps[None]:
+        yield from super().close()
+        yield from self.database.close()
+
+    def statements(self, owner: str, changes: Sequence[Change]) -> Iterator[Statement]:
+        puts = []
+        for change in changes:
+            if isinstance(change, Put):
+                puts.append(change)
+                continue
+            values = [one for one in (change.section, change.id, change.part) if one is not None]
+            terms = ("section = ?", "id <= ?" if change.and_below else "id = ?", "part = ?")
+            yield self.sql.delete + " AND ".join(terms[: len(values)]), (owner, *values)
+        # Each statement gives up the interpreter's lock, which is slow to get back during a run.
+        puts = list({(put.section, put.id, put.part): put for put in puts}.values())
+        for start in range(0, len(puts), _ROWS_PER_STATEMENT):
+            some = puts[start : start + _ROWS_PER_STATEMENT]
+            yield self.sql.put(len(some)), [value for put in some for value in (owner, *put)]
+
+    def _read_state_heads(self, thread_id: str | None) -> Steps[list[Row]]:
+        if thread_id is None:
+            found = yield from self.database.query(self.sql.read_shared)
+        else:
+            found = yield from self.database.query(self.sql.read_states, layout.THREAD + thread_id)
+        return list(map(Row._make, found))
+
+    def _write_state_rows(
+        self, owner: str, changes: list[Change], replaced: Row | None, hold: Hold | None
+    ) -> Steps[None]:
+        statements = [*self.statements(owner, changes)]
+        if isinstance(hold, SqlHold):
+            return (yield from hold.transact(statements, removes=True))
+        yield from self.database.transact(statements, None, True)
+
+    def _read_index(self, name: str) -> Steps[list[tuple[str, str]]]:
+        return self.database.query(self.sql.read_index, name)
+
+    def _write_keys(self, keys: Iterable[str]) -> Steps[None]:
+        entries = [(self.sql.put_entry, (COMPLETE, "", key)) for key in keys]
+        yield from self.database.transact(entries, None, False)
+
+    def _has_threads(self) -> Steps[bool]:
+        return bool((yield from self.database.query(self.sql.any_thread)))
+
+
+class SqlHold(StoredHold):
+    _backend: SqlBackend
+
+    def transact(self, statements: Sequence[Statement], removes: bool = False) -> Steps[None]:
+        """This also renews the claim."""
+        claim, backend = self._own_claim(), self._backend
+        values = (claim.note, claim.life, self._owner, self._id)
+        renewal = backend.sql.renew_claim, values
+        if not (yield from backend.database.transact(statements, renewal, removes)):
+            raise self._lost((yield from self._read_header()))
+
+    def _write_claim(self, claim: Change) -> Steps[None]:
+        return self._write([claim])
+
+    def _take_over(self, thread: StoredThread, claims: list[layout.Claim]) -> Steps[None]:
+        return self._write([Delete(CHECKPOINTS, CLAIMS, claim.id) for claim in claims])
+
+    def _renew(self) -> Steps[None]:
+        return self.transact([])
+
+    def _verify(self, has_just_sent: bool) -> Steps[None]:
+        if not has_just_sent:
+            found = yield from self._read_header()
+            if self._id not in found.claims:
+                raise self._lost(found)
+            self._take_labels(found)
+
+    def _send(self, commit: Commit, releasing: bool) -> Steps[layout.Ledger]:
+        sql, owner, thread = self._backend.sql, self._owner, self.thread
+        statements: list[Statement] = []
+        if commit.clears:
+            statements += [(sql.clear, [owner]), (sql.delete_entries, [thread.id])]
+        if commit.epoch:
+            statements.append((sql.clear_states, [owner]))
+        header_rows = self._header_rows(commit, 0)
+        changes = [*commit.changes, *header_rows]
+        if releasing:
+            changes.append(Delete(CHECKPOINTS, CLAIMS, self._id))
+        statements += self._backend.statements(owner, changes)
+        if self._stored.is_legacy:  # whose rows each expired by themselves
+            statements.append((sql.keep_rows, [owner]))
+        life = labels_life(commit.header, 0, commit.has_rows)
+        labels = [label_row(*one, life) for one in self._label_changes(commit, False).items()]
+        for row in labels:
+            seen = thread.rows.get(row.part or "")
+            if isinstance(row, Put):
+                statements.append((sql.put_label, (owner, *row, seen and seen.note)))
+            elif seen:
+                statements.append((sql.delete_label, (owner, row.part, seen.note)))
+        statements += self._listing(commit, life, is_relabelled=bool(labels))
+        statements += [(sql.delete_entry, (run_name(id), thread.id)) for id in commit.ended_runs]
+        statements += [(sql.put_entry, (run_name(id), thread.id, "")) for id in commit.new_runs]
+        removes = commit.clears or any(isinstance(one, Delete) for one in commit.changes)
+        yield from self.transact(statements, removes)
+        self._note_rows([*header_rows, *labels])
+        return commit.ledger
+
+    def _listing(self, commit: Commit, life: float, is_relabelled: bool) -> list[Statement]:
+        sql, owner, header, before = self._backend.sql, self._owner, commit.header, self._stored
+        if header.is_legacy and commit.has_rows:
+            return []
+        fields = (header.status or NO_CHECKPOINTS, header.stamp, header.kept_for)
+        if header == Header() and not commit.has_rows:
+            return [(sql.unlist, [owner])]
+        if header.is_legacy:  # its scopes have no labels from which to list it anew
+            return [(sql.relist, (*fields, owner))]
+        is_new = commit.clears or before.is_legacy or layout.BORN not in self.thread.rows
+        if is_new or is_relabelled:
+            listed = (sql.list, (owner, b"", *fields, life))
+            return [(sql.unlist, [owner]), listed, (sql.list_scopes, [owner])]
+        is_moved = header.status != "pending" and header.stamp != before.stamp
+        if is_moved or (header.status, header.kept_for) != (before.status, before.kept_for):
+            return [(sql.relist, (*fields, owner))]
+        return []
+
+    def _write(self, changes: list[Change]) -> Steps[None]:
+        statements = [*self._backend.statements(self._owner, changes)]
+        yield from self._backend.database.transact(statements, None, False)

@@ -1,0 +1,171 @@
+"""One run of a graph: how its calls are recognized, and how its end is heard of."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
+from langgraph.checkpoint.base import ChannelVersions
+from langgraph.errors import GraphBubbleUp, GraphRecursionError
+from langgraph.types import Command
+
+from langgraph_nappai.checkpoint.progress import Progress
+from langgraph_nappai.checkpoint.status import due_nodes
+from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, running_config, streaming
+from langgraph_nappai.core import private
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import Steps, arun, in_thread, run
+from langgraph_nappai.format.records import Status
+
+End = Callable[[BaseException | None], Steps[None]]
+
+
+class Run(Turn):
+    def __init__(self, turns: Turns, thread_id: str, loop: private.Loop) -> None:
+        super().__init__(turns, thread_id, "run")
+        self.loop = loop
+        self.is_resume = loop.input is None or isinstance(loop.input, Command)
+        self.is_sync = loop.durability == "sync"
+        self.has_begun = False  # it was not refused
+        self.status_before: Status | None = None
+        self.stamp_before = 0
+        self.has_failed_to_store = False
+        self.offered: dict[str, Any] = {}  # the metadata in its config
+        self.passed: dict[str, Any] = {}  # what it has put in the thread's metadata
+        self.keeps_old_answer = False
+        self.answered_again: set[str] = set()  # the tasks whose last answer its input replaces
+
+    @staticmethod
+    def of(configurable: Mapping[str, Any], turns: Turns, thread_id: str) -> Run | None:
+        """The run that a call with this config belongs to. It may have ended."""
+        runs: tuple[Run, ...] = configurable.get(RUNS_KEY, ())
+        for one in reversed(runs):
+            if one.thread_id == thread_id and one.turns is turns and one.pid == os.getpid():
+                return one
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Run:
+        return self  # a node may copy its config
+
+    def attach(self, end: End) -> None:
+        """Mark the loop's later calls as this run's, and have `end` called on every way out."""
+        loop = self.loop
+        outer = (one for one in running_config().get(RUNS_KEY, ()) if one.is_open)
+        runs = (*outer, self)
+        for config in (loop.config, loop.checkpoint_config):
+            config["configurable"][RUNS_KEY] = runs
+        streaming.set((*(one for one in streaming.get() if one.is_open), self))
+        handlers = loop.manager.handlers
+
+        def ended(error: BaseException | None) -> Steps[None]:
+            loop.manager.handlers = handlers
+            try:
+                yield from end(error)
+            finally:
+                self.detach()
+
+        def unwind(_: object, error: BaseException | None, __: object) -> None:
+            if _collecting == threading.get_ident():
+                # A stream that was dropped is closed wherever the collector runs, under any lock.
+                in_thread(lambda: run(ended(error)))
+            else:
+                run(ended(error))
+
+        if isinstance(loop.stack, AsyncExitStack):
+            loop.manager.handlers = [*handlers, _AsyncWatcher(ended)]
+            loop.stack.push_async_exit(lambda _, error, __: arun(ended(error)))
+        else:
+            loop.manager.handlers = [*handlers, _Watcher(ended)]
+            loop.stack.push(unwind)
+
+    def detach(self) -> None:
+        """The caller's context still names this run, which must not keep the state alive."""
+        self.__dict__.pop("loop", None)
+
+    def note_thread(self) -> None:
+        """To be called once the thread is taken."""
+        thread, run_id = self.hold.thread, self.loop.config.get("metadata", {}).get("run_id")
+        record = thread.latest and thread.latest.record
+        # LangGraph takes a repeat of the last `run_id` for a resume, whatever its input is.
+        self.is_resume |= bool(record and run_id and record.run_id == run_id)
+
+    def commit(self) -> Steps[None]:
+        try:
+            yield from self.hold.commit()
+        except StorageError:
+            self.has_failed_to_store = True
+            raise
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether LangGraph gave up on its input, before it had run or stored anything."""
+        is_early = getattr(self.loop, "status", "input") == "input"
+        return is_early and self.hold.thread.header.stamp == self.stamp_before
+
+    def status_if_due(self, values: Mapping[str, Any], new_versions: ChannelVersions) -> Status:
+        """A breakpoint is stored with its checkpoint, or a crash in between would pass it."""
+        before, after = self.loop.interrupt_before, self.loop.interrupt_after
+        if not (before or after):
+            return "pending"
+        due = set(due_nodes(values)) - {private.INPUT_CHANNEL}
+        consumed = (name for name in new_versions if name not in values)
+        ran = {n.removeprefix(private.BRANCH_PREFIX) for n in consumed} & self.loop.nodes.keys()
+        ran.discard(private.INPUT_CHANNEL)
+        return "paused" if _is_among(due, before) or _is_among(ran, after) else "pending"
+
+    def failure(self, error: BaseException | None) -> BaseException | None:
+        """What stopped the run short. LangGraph raises two of these only after the end."""
+        if error is None and self.loop.status == "out_of_steps":
+            return GraphRecursionError("the recursion limit was reached")
+        if error is None and self.loop.status == "draining":
+            return GraphBubbleUp()
+        return error
+
+    def final_status(self, progress: Progress, failure: BaseException | None) -> Status | None:
+        header = self.hold.thread.header
+        if failure is None or progress.status is None:
+            return progress.status
+        has_raised = isinstance(failure, Exception) and not isinstance(failure, GraphBubbleUp)
+        if has_raised and not (self.has_failed_to_store and isinstance(failure, StorageError)):
+            return progress.status if progress.refused_answer else "error"
+        if progress.status == "finished":
+            return "finished"
+        return "interrupted" if progress.waiting else header.status
+
+
+def _is_among(nodes: set[str], breakpoints: Any) -> bool:
+    return bool(nodes if breakpoints == "*" else nodes.intersection(breakpoints))
+
+
+class _Watcher(BaseCallbackHandler):
+    """Ends a run whose input LangGraph refuses, as its stack is then never unwound."""
+
+    def __init__(self, end: End) -> None:
+        self._end = end
+
+    def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        run(self._end(error))
+
+
+class _AsyncWatcher(AsyncCallbackHandler):
+    def __init__(self, end: End) -> None:
+        self._end = end
+
+    async def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        await arun(self._end(error))
+
+
+_collecting: int | None = None  # the OS thread on which the garbage collector is running
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _collecting
+    _collecting = threading.get_ident() if phase == "start" else None
+
+
+gc.callbacks.append(_note_collection)

@@ -1,0 +1,245 @@
+"""Taking turns at a thread.
+
+Callers in this process queue here, and only the first of them asks the backend for a hold. A turn
+may let others use its hold, one at a time: a `lock` lets in every run of its checkpointer, and a
+run lets in the calls that are made from inside it.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from langgraph_nappai.checkpoint.backend import LONG, Backend, Purpose, Thread
+from langgraph_nappai.core import private
+from langgraph_nappai.core.concurrency import KeyedLock, after_fork
+from langgraph_nappai.core.errors import NappaiError, ThreadBusyError, deleted
+from langgraph_nappai.core.steps import Steps, in_thread, run, together
+
+logger = logging.getLogger("langgraph_nappai")
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT = 30  # seconds
+
+# The runs that a caller is inside. A node has them in its config, and the loop that consumes a
+# stream in its context.
+RUNS_KEY = private.HIDDEN_CONFIG_PREFIX + "nappai_runs"
+streaming: ContextVar[tuple[Turn, ...]] = ContextVar("nappai_runs", default=())
+
+
+def running_config() -> Mapping[str, Any]:
+    """The `configurable` of the node that the caller is part of, if any."""
+    return (var_child_runnable_config.get() or {}).get("configurable") or {}
+
+
+class Turn:
+    def __init__(self, turns: Turns, thread_id: str, purpose: Purpose) -> None:
+        self.turns = turns
+        self.thread_id = thread_id
+        self.purpose = purpose
+        self.is_long = purpose in LONG
+        self.hold = turns.backend.hold(thread_id, purpose)
+        self.parent: Turn | None = None  # whose hold it uses in place of its own
+        self.is_open = True
+        self.is_taken = False
+        self.arrived_at = 0  # the thread's stamp when this began to wait
+        self.users = 1  # itself, and those that use its hold or wait to
+        self.pid = os.getpid()
+
+    @property
+    def is_inside_run(self) -> bool:
+        parent = self.parent
+        return bool(parent and parent.is_open and (parent.purpose == "run" or parent.is_inside_run))
+
+    def lets_in(self, purpose: Purpose, inside: tuple[Turn, ...]) -> bool:
+        if not (self.is_open and self.is_taken):
+            return False
+        if self.purpose == "lock":
+            return purpose != "lock" and (not self.parent or self.parent.lets_in(purpose, inside))
+        return self in inside and purpose != "erase"
+
+
+class Turns:
+    def __init__(self, backend: Backend, busy_timeout: float | None) -> None:
+        self.backend = backend
+        self.busy_timeout = busy_timeout
+        # Other brief holds are soon over, so even a `busy_timeout` of 0 waits for those.
+        self.write_timeout = max(busy_timeout or 0, DEFAULT_TIMEOUT)
+        self.reset()
+        _all.add(self)
+
+    def reset(self) -> None:
+        self._guard = threading.RLock()
+        self._queues: KeyedLock[Turn] = KeyedLock()  # by thread id, or by the turn that lets in
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Turns:
+        return self  # a config that names a run may be copied
+
+    def read(self, thread_id: str, *, use: bool = True) -> Steps[Thread]:
+        """The thread as it is now, with all that this process has added to it."""
+        for turn in self._queues.owners(thread_id)[:1]:
+            yield from _commit_quietly(turn)
+        return (yield from self.backend.read(thread_id, use=use))
+
+    def commit_all(self) -> Steps[None]:
+        """Let a search find what the runs of this process have added."""
+        yield from together(map(_commit_quietly, self._queues.holders()))
+
+    def during(
+        self,
+        thread_id: str,
+        purpose: Purpose,
+        work: Callable[[Turn], Steps[T]],
+        timeout: float | None,
+        *,
+        gives_way: bool = False,
+    ) -> Steps[T]:
+        """Do `work` in a turn of its own."""
+        turn = Turn(self, thread_id, purpose)
+
+        def take_and_work() -> Steps[T]:
+            yield from self.take(turn, timeout, gives_way=gives_way)
+            return (yield from work(turn))
+
+        return self.finish(turn, take_and_work())
+
+    def finish(self, turn: Turn, work: Steps[T]) -> Steps[T]:
+        """Do `work`, and end the turn whatever comes of it."""
+        try:
+            result = yield from work
+        except BaseException as error:
+            yield from self.give_up_after(turn, error)
+            raise
+        yield from self.give_up(turn)
+        return result
+
+    def take(self, turn: Turn, timeout: float | None, *, gives_way: bool = False) -> Steps[None]:
+        """Wait for the thread, or raise `ThreadBusyError`. Whatever happens, give it up later.
+
+        With `gives_way`, only brief holds are waited for.
+        """
+        began = time.monotonic()
+        try:
+            ahead = yield from self._queue(turn, timeout, gives_way)
+            if turn.parent and turn.purpose != "erase":
+                turn.hold = turn.parent.hold
+                yield from turn.hold.confirm()
+                first_stamp: int | None = turn.hold.thread.header.stamp
+            else:
+                left = timeout and max(timeout - (time.monotonic() - began), 0)
+                yield from turn.hold.take(left, gives_way)
+                first_stamp = turn.hold.first_stamp
+        except TimeoutError:
+            waited = time.monotonic() - began
+            how = f"still locked after {timeout:g} s" if timeout and waited >= timeout else "locked"
+            raise ThreadBusyError(
+                f"thread {turn.thread_id!r} is {how}: another run or lock() has it"
+            ) from None
+        turn.arrived_at = (first_stamp if ahead is None else ahead) or 0
+        turn.is_taken = True
+        if turn.parent and turn.purpose == "erase":  # the lock goes on, with the new hold
+            old, turn.parent.hold = turn.parent.hold, turn.hold
+            turn.hold.purpose = "lock"
+            with suppress(NappaiError):
+                yield from old.release()
+
+    def give_up(self, turn: Turn) -> Steps[None]:
+        """End a turn. This raises if what it added may not count."""
+        with self._guard:
+            if not turn.is_open or turn.pid != os.getpid():
+                return
+            turn.is_open = turn.is_long = False
+            is_shared = turn.parent is not None or turn.users > 1
+        try:
+            if is_shared and turn.is_taken:
+                yield from turn.hold.confirm()
+        except Exception:
+            yield from self._leave(turn)
+            raise
+        except BaseException:
+            in_thread(lambda: run(self._leave(turn)))
+            raise
+        yield from self._leave(turn)
+
+    def give_up_after(self, turn: Turn, error: BaseException) -> Steps[None]:
+        """End a turn without hiding `error`. A caller that was cancelled cannot wait for that."""
+        if not isinstance(error, Exception):
+            turn.is_long = False
+            in_thread(lambda: run(self.give_up(turn)))
+            return
+        try:
+            yield from self.give_up(turn)
+        except NappaiError as second:
+            logger.debug("thread %r was not given up cleanly: %s", turn.thread_id, second)
+
+    def _queue(self, turn: Turn, timeout: float | None, gives_way: bool) -> Steps[int | None]:
+        """Wait for the others in this process. If there were any, return the stamp on arrival."""
+        with self._guard:
+            turn.parent = self._host(turn)
+            if turn.parent:
+                turn.parent.users += 1
+        key = turn.parent or turn.thread_id
+        ahead = self._queues.owners(key)
+        if gives_way and any(other.is_long for other in ahead):
+            raise TimeoutError
+        hold = ahead[0].hold if ahead else None
+        stamp = hold.thread.header.stamp if hold and hold.first_stamp is not None else None
+        is_erase = turn.purpose == "erase"
+        waiting = self._queues.enter(key, turn, timeout, goes_next=is_erase)
+        if is_erase and ahead and ahead[0].is_long:  # a delete waits for no run
+            if ahead[0].is_taken:
+                ahead[0].hold.lose(deleted(turn.thread_id))
+            self._queues.leave(key, ahead[0])
+        yield from waiting
+        return hold.first_stamp if hold and stamp is None else stamp  # it had yet to read
+
+    def _host(self, turn: Turn) -> Turn | None:
+        """The innermost turn that lets this one in."""
+        host, holders = None, self._queues.owners(turn.thread_id)
+        inside = (*streaming.get(), *running_config().get(RUNS_KEY, ())) if holders else ()
+        while holders:
+            if holders[0].lets_in(turn.purpose, inside):
+                host = holders[0]
+            holders = self._queues.owners(holders[0])
+        return host
+
+    def _leave(self, turn: Turn) -> Steps[None]:
+        with self._guard:
+            turn.users -= 1
+            if turn.users:
+                return
+        parent = turn.parent
+        is_borrowed = parent is not None and (turn.purpose != "erase" or turn.is_taken)
+        try:
+            if not is_borrowed:
+                yield from turn.hold.release()
+        finally:
+            self._queues.leave(parent or turn.thread_id, turn)
+        if parent:
+            yield from self._leave(parent)
+
+
+def _commit_quietly(turn: Turn) -> Steps[None]:
+    if turn.is_taken:
+        with suppress(NappaiError):  # its holder will be told
+            yield from turn.hold.commit()
+
+
+_all: weakref.WeakSet[Turns] = weakref.WeakSet()
+
+
+def _forget_the_parents_turns() -> None:
+    for turns in _all:
+        turns.reset()
+
+
+after_fork(_forget_the_parents_turns)

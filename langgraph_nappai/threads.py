@@ -1,0 +1,189 @@
+"""What the holder of a thread sees to besides its checkpoints: status, labels, transcript, trim."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.checkpoint import retention, writing
+from langgraph_nappai.checkpoint.backend import Backend, Hold, Labels, Thread
+from langgraph_nappai.checkpoint.metadata import relabel, to_note
+from langgraph_nappai.checkpoint.progress import current_header, progress_of
+from langgraph_nappai.checkpoint.run import Run
+from langgraph_nappai.checkpoint.turns import Turn, Turns
+from langgraph_nappai.core.errors import StorageError, ThreadBusyError, ThreadDeletedError
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.records import ROOT, Status
+from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
+
+_LONGEST_ERROR = 2000  # characters
+_REFILL_TIMEOUT = 2  # seconds that a reader waits for another to bring a thread back
+
+
+class Threads:
+    def __init__(
+        self,
+        backend: Backend,
+        history: HistoryFactory | None,
+        messages_key: str,
+        keep_last: int | None,
+        busy_timeout: float | None,
+    ) -> None:
+        self.backend = backend
+        self.turns = Turns(backend, busy_timeout)
+        self.mirror = None if history is None else Mirror(history, messages_key, self.turns)
+        self.messages_key = str(messages_key).strip()
+        self._keep_last = keep_last
+
+    def note_begin(self, codec: Codec, run: Run) -> Steps[None]:
+        """Put the thread in its user's index, and say that a run is under way.
+
+        New input counts only from its first checkpoint. If it died before that, whoever took the
+        thread over would run what was due already.
+        """
+        hold = run.hold
+        yield from self.upgrade(codec, hold, run.passed, is_used=True)
+        header = hold.thread.header
+        run.status_before, run.stamp_before, run.has_begun = header.status, header.stamp, True
+        if hold.thread.latest and (run.is_resume or run.status_before == "finished"):
+            hold.change(status="pending")
+        if run.is_resume or run.loop.durability == "exit":  # a node runs before the first put
+            yield from run.commit()
+
+    def add_checkpoint(
+        self,
+        serde: SerializerProtocol,
+        turn: Turn,
+        put: writing.PutRequest,
+        passed: Mapping[str, Any],
+    ) -> Steps[None]:
+        """Add a checkpoint, and to the thread's metadata what its caller has `passed`."""
+        hold, mirror = turn.hold, self.mirror
+        codec = hold.thread.codec(serde)
+        if put.ns != ROOT:
+            yield from writing.add_checkpoint(codec, hold, put)
+            return
+        given = mirror.messages_of(hold.thread, put) if mirror else None
+        status: Status = "paused"
+        if isinstance(turn, Run):
+            status = turn.status_if_due(put.checkpoint["channel_values"], put.new_versions)
+            passed = {k: v for k, v in passed.items() if turn.passed.get(k) != v}
+            turn.passed |= passed
+        record, appended = yield from writing.add_checkpoint(codec, hold, put, status)
+        if passed or not isinstance(turn, Run):
+            yield from self.upgrade(codec, hold, passed, is_used=True)
+        if mirror:
+            yield from mirror.plan(codec, hold.thread, record, given, appended)
+
+    def note_end(
+        self, serde: SerializerProtocol, run: Run, error: BaseException | None
+    ) -> Steps[None]:
+        if not run.has_begun:
+            return
+        hold, failure = run.hold, run.failure(error)
+        codec = hold.thread.codec(serde)
+        try:
+            if run.was_refused:
+                hold.change(status=run.status_before)
+            elif run.loop.status == "done" and not failure:
+                hold.change(status="finished" if hold.thread.latest else None, error=None)
+            else:
+                progress = yield from progress_of(codec, hold.thread)
+                status, note = run.final_status(progress, failure), None
+                if status == "error" and not progress.errors:
+                    note = to_note(serde, repr(failure)[:_LONGEST_ERROR])
+                hold.change(status=status, error=note)
+            yield from self._tidy(codec, run)
+        except BaseException:
+            if self.mirror and not hold.error:  # what it added may be stored all the same
+                self.mirror.retry_later(serde, hold.thread)
+            raise
+
+    def settle(self, codec: Codec, turn: Turn) -> Steps[None]:
+        """After a change outside any run, do what the end of a run does."""
+        if not turn.is_inside_run:
+            progress = yield from progress_of(codec, turn.hold.thread)
+            turn.hold.change(status=progress.status, error=None)
+            yield from self._tidy(codec, turn)
+
+    def upgrade(
+        self,
+        codec: Codec,
+        hold: Hold,
+        passed: Mapping[str, Any] | None = None,
+        *,
+        is_used: bool = False,
+    ) -> Steps[None]:
+        """Bring the header and the labels up to date, if they are of an older format or `is_used`.
+
+        A thread that is used keeps its labels for as long as this checkpointer's memory keeps
+        its messages.
+        """
+        thread, mirror = hold.thread, self.mirror
+        if not (is_used or thread.header.is_legacy):
+            return
+        labels: Labels = {}
+        if passed or thread.labels or thread.header.is_legacy:
+            indexed = yield from self.backend.indexed_keys()
+            labels = yield from relabel(codec, thread, passed or {}, indexed)
+        upgraded = (yield from current_header(codec, thread)) if thread.header.is_legacy else None
+        with thread.guard:
+            header = upgraded or thread.header
+            if is_used and header.is_copying:
+                header = header._replace(is_copying=False)
+            if is_used and mirror and mirror.kept_for is not None:
+                header = header._replace(kept_for=mirror.kept_for)
+            if labels or header != thread.header or (is_used and not header.stamp):
+                hold.add(header, labels=labels)
+
+    def reindex(self, codec: Codec, hold: Hold) -> Steps[bool]:
+        """Give a thread its status and scopes, and say whether there is such a thread."""
+        thread = hold.thread
+        if not (thread.latest or thread.header.kept_for is not None):
+            return False
+        yield from self.upgrade(codec, hold, is_used=not thread.header.is_copying)
+        return True
+
+    def read(self, serde: SerializerProtocol, thread_id: str, *, absorbing: bool) -> Steps[Thread]:
+        """The thread as it is now. With `absorbing`, also what others added to its transcript."""
+        thread = yield from self.turns.read(thread_id)
+        thread.check_not_partial()
+        if not (absorbing and self.mirror and (yield from self.mirror.is_out_of_step(thread))):
+            return thread
+
+        def absorb(turn: Turn) -> Steps[None]:
+            if not (turn.is_inside_run or turn.hold.thread.header.is_copying):
+                yield from self.absorb(turn.hold.thread.codec(serde), turn.hold)
+
+        # Without checkpoints a failure must be raised, or the chat would seem empty.
+        ignored = (StorageError,) if thread.latest else ()
+        with suppress(ThreadBusyError, ThreadDeletedError, *ignored):
+            timeout = 0 if thread.latest else _REFILL_TIMEOUT
+            yield from self.turns.during(thread_id, "write", absorb, timeout, gives_way=True)
+        return (yield from self.turns.read(thread_id))
+
+    def absorb(self, codec: Codec, hold: Hold) -> Steps[None]:
+        if self.mirror:
+            yield from self.upgrade(codec, hold)
+            latest = hold.thread.latest
+            yield from self.mirror.absorb(codec, hold)
+            if latest is None and hold.thread.latest:
+                yield from self.upgrade(codec, hold, is_used=True)
+
+    def project(self, codec: Codec, hold: Hold) -> Steps[str | None]:
+        """Write the transcript. If that fails, return the id from which it needs the checkpoints."""
+        if self.mirror is None:
+            return None
+        yield from self.mirror.project(codec, hold)
+        return self.mirror.needed_from(hold.thread)
+
+    def _tidy(self, codec: Codec, turn: Turn) -> Steps[None]:
+        if (self.mirror or self._keep_last) and not turn.is_inside_run:
+            yield from turn.hold.confirm()
+            spare_from = yield from self.project(codec, turn.hold)
+            if self._keep_last:
+                yield from retention.keep_last(turn.hold, self._keep_last, spare_from)
