@@ -73,7 +73,8 @@ class Saver(BaseCheckpointSaver[Any]):
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
         thread_id, ns, id = _locate(config)
-        loop, run = private.starting_loop(), self._run_of(config, thread_id)
+        run = self._run_of(config, thread_id)
+        loop = private.starting_loop() if private.control_of(config["configurable"]) else None
         if loop and ns == ROOT and not (run and run.is_open and run.loop is loop):
             return self._begin(Run(self.threads.turns, thread_id, loop), config, id)
         if run and run.is_open:
@@ -98,8 +99,6 @@ class Saver(BaseCheckpointSaver[Any]):
         found = yield from self._open(thread, ROOT, id, run, run.loop)
         if found is None and id:
             raise writing.missing(thread.id, id)
-        if found is None and run.loop.input is None:
-            return None  # LangGraph will refuse it
         run.offered = self.metadata_rules.offered(config)
         _, run.passed = gather(run.offered, {})
         yield from threads.note_begin(codec, run)

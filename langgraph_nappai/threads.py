@@ -46,6 +46,7 @@ class Threads:
         thread over would run what was due already.
         """
         hold = run.hold
+        run.overtake()
         yield from self.upgrade(codec, hold, run.passed, is_used=True)
         header = hold.thread.header
         run.status_before, run.stamp_before, run.has_begun = header.status, header.stamp, True
@@ -70,6 +71,7 @@ class Threads:
         given = mirror.messages_of(hold.thread, put) if mirror else None
         status: Status = "paused"
         if isinstance(turn, Run):
+            turn.check_not_overtaken(put.checkpoint["id"])
             status = turn.status_if_due(put.checkpoint["channel_values"], put.new_versions)
             passed = {k: v for k, v in passed.items() if turn.passed.get(k) != v}
             turn.passed |= passed
@@ -87,7 +89,9 @@ class Threads:
         hold, failure = run.hold, run.failure(error)
         codec = hold.thread.codec(serde)
         try:
-            if run.was_refused:
+            if run.was_overtaken:
+                pass  # the status is that of the later run
+            elif run.was_refused:
                 hold.change(status=run.status_before)
             elif run.loop.status == "done" and not failure:
                 hold.change(status="finished" if hold.thread.latest else None, error=None)
@@ -182,8 +186,8 @@ class Threads:
         return self.mirror.needed_from(hold.thread)
 
     def _tidy(self, codec: Codec, turn: Turn) -> Steps[None]:
-        if (self.mirror or self._keep_last) and not turn.is_inside_run:
+        if self.mirror or self._keep_last:
             yield from turn.hold.confirm()
             spare_from = yield from self.project(codec, turn.hold)
-            if self._keep_last:
+            if self._keep_last and not turn.is_inside_run:
                 yield from retention.keep_last(turn.hold, self._keep_last, spare_from)

@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from examples import chat_service
+from langgraph_nappai import SqliteCheckpointer
 from tests.support.chat_worker import Calls, serving, until
 from tests.support.tables import scratch_keyspace
 
@@ -109,7 +110,7 @@ def race(pool, calls, prefix, request, workers):
     with calls.made_to("hold"):
         sent = [pool.submit(request, worker) for worker in workers * 2]
         until(lambda: calls.starting(prefix))
-        wait(sent, timeout=0.5)  # Without the lock, the others would reach the call meanwhile.
+        wait(sent, timeout=0.5)  # If the others got the thread, they would reach the call.
     return sorted(future.result().status_code for future in sent)
 
 
@@ -146,6 +147,21 @@ def test_two_approvers_pay_once(workers, ana, calls, pool):
     assert len(calls.starting("pay 41 ")) == 1
     assert ana.texts(two)[-1] == "Order 41 is refunded."
     assert ana.waiting(one) == []
+
+
+def test_a_run_that_begins_after_the_checks_refuses_the_request(tmp_path, monkeypatch, ana):
+    monkeypatch.delenv("CASSANDRA_CONTACT_POINTS", raising=False)
+    monkeypatch.delenv("NAPPAI_MODEL", raising=False)
+    monkeypatch.setenv("CHAT_DB", str(tmp_path / "chat.db"))
+    with TestClient(chat_service.app) as client, SqliteCheckpointer(tmp_path / "chat.db") as other:
+        ana.send(client, "Hi", chat="a")
+        ana.send(client, "Refund order 42", chat="b")
+        [item] = ana.waiting(client)
+        with other.lock(f"{ana.name}:a"), other.lock(f"{ana.name}:b"):  # They pass every check.
+            assert ana.send(client, "Bye", chat="a").status_code == 409
+            assert decide(client, item).status_code == 409
+        assert ana.texts(client, "a") == ["Hi", "You said: Hi"]
+        assert decide(client, item).json() == {"reply": "Order 42 is refunded."}
 
 
 def test_a_decision_counts_only_for_the_request_that_was_seen(workers, ana, calls):

@@ -100,7 +100,7 @@ def ancestry(
     trail: Trail = []
     unseeded = set(channels)
     page: dict[str, Entry] = {}
-    size = max(((target and target.delta_depths) or {}).values(), default=0) + 2
+    size = max(((target and target.delta_depths) or {}).values(), default=1) + 1
     record = target
     while unseeded and record and record.parent_id:
         # From the child down, which joins up with what is cached; then over any gap.

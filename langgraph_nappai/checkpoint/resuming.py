@@ -11,6 +11,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
+from langgraph.errors import EmptyInputError
 from langgraph.pregel import Pregel
 
 from langgraph_nappai.checkpoint import reading
@@ -25,12 +26,18 @@ from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry
 
 
+class NothingToResumeError(ResumeError, EmptyInputError):
+    """For `invoke(None)`, where a caller may also expect LangGraph's own error."""
+
+
 def check(codec: Codec, run: Run, checkpoint_id: str | None) -> Steps[None]:
     """Refuse a resume that cannot be meant, and settle what becomes of its answer and older ones."""
     thread, answer = run.hold.thread, getattr(run.loop.input, "resume", None)
     entry = yield from thread.find(ROOT, checkpoint_id)
-    if answer is not None and not checkpoint_id and (yield from _never_ran(codec, thread, entry)):
-        raise ResumeError(
+    is_only_resume = answer is not None or run.loop.input is None
+    is_gone = (yield from _never_ran(codec, thread, entry)) if answer is not None else not entry
+    if is_only_resume and is_gone and not checkpoint_id:
+        raise (ResumeError if answer is not None else NothingToResumeError)(
             f"thread {thread.id!r} has nothing to resume: it was deleted, has expired or never ran"
         )
     if entry is None:

@@ -18,7 +18,7 @@ from langgraph_nappai.checkpoint.progress import Progress
 from langgraph_nappai.checkpoint.status import due_nodes
 from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, running_config, streaming
 from langgraph_nappai.core import private
-from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.errors import StorageError, ThreadBusyError
 from langgraph_nappai.core.steps import Steps, arun, in_thread, run
 from langgraph_nappai.format.records import Status
 
@@ -30,6 +30,7 @@ class Run(Turn):
         super().__init__(turns, thread_id, "run")
         self.loop = loop
         self.is_resume = loop.input is None or isinstance(loop.input, Command)
+        self._callers = [one for one in running_config().get(RUNS_KEY, ()) if one.is_open]
         self.is_sync = loop.durability == "sync"
         self.has_begun = False  # it was not refused
         self.status_before: Status | None = None
@@ -55,8 +56,7 @@ class Run(Turn):
     def attach(self, end: End) -> None:
         """Mark the loop's later calls as this run's, and have `end` called on every way out."""
         loop = self.loop
-        outer = (one for one in running_config().get(RUNS_KEY, ()) if one.is_open)
-        runs = (*outer, self)
+        runs = (*self._callers, self)
         for config in (loop.config, loop.checkpoint_config):
             config["configurable"][RUNS_KEY] = runs
         streaming.set((*(one for one in streaming.get() if one.is_open), self))
@@ -86,6 +86,7 @@ class Run(Turn):
     def detach(self) -> None:
         """The caller's context still names this run, which must not keep the state alive."""
         self.__dict__.pop("loop", None)
+        self._callers.clear()
 
     def note_thread(self) -> None:
         """To be called once the thread is taken."""
@@ -93,6 +94,18 @@ class Run(Turn):
         record = thread.latest and thread.latest.record
         # LangGraph takes a repeat of the last `run_id` for a resume, whatever its input is.
         self.is_resume |= bool(record and run_id and record.run_id == run_id)
+
+    def overtake(self) -> None:
+        """A run that is begun beside a stream has the last word, or its turn would be lost."""
+        if self.parent and self.parent not in self._callers:
+            self.parent.was_overtaken = self.parent.purpose == "run"
+
+    def check_not_overtaken(self, id: str) -> None:
+        latest = self.hold.thread.latest
+        if self.was_overtaken and latest and latest.id < id:
+            raise ThreadBusyError(
+                f"another run has gone on with thread {self.thread_id!r} while this one was paused"
+            )
 
     def commit(self) -> Steps[None]:
         try:

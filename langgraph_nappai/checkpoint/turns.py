@@ -51,6 +51,7 @@ class Turn:
         self.parent: Turn | None = None  # whose hold it uses in place of its own
         self.is_open = True
         self.is_taken = False
+        self.was_overtaken = False  # by a run that the consumer of its stream began
         self.arrived_at = 0  # the thread's stamp when this began to wait
         self.users = 1  # itself, and those that use its hold or wait to
         self.pid = os.getpid()
@@ -65,7 +66,7 @@ class Turn:
             return False
         if self.purpose == "lock":
             return purpose != "lock" and (not self.parent or self.parent.lets_in(purpose, inside))
-        return self in inside and purpose != "erase"
+        return self.is_long and self in inside and purpose != "erase"
 
 
 class Turns:

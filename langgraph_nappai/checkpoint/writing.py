@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -99,7 +100,8 @@ def add_writes(
         raise refusal(codec.serde, writes, error) from None
     with thread.guard:
         stamp = max(now(), thread.header.stamp + 1)
-        added = Writes(stamp, task_id, task_path, how_it_stopped(writes, task_id), payload)
+        stopped = how_it_stopped(writes, task_id)
+        added = Writes(stamp, task_id, sys.intern(task_path), stopped, payload)
         entries = [(ns, Entry(id, writes=(added,)))]
         hold.add(thread.header._replace(stamp=stamp), entries, cipher=codec.cipher)
     return added

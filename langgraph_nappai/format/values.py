@@ -110,6 +110,8 @@ class Chunker:
 
     def store(self, type_: str, data: bytes, target: Target, match: Match | None = None) -> Value:
         inline = self._smallest + _MARGIN if target.lasting or target.previous else INLINE
+        if not (data or self._cipher):
+            return _empty(type_)
         if len(data) <= inline:
             return Value(type_, self._cipher.encrypt(data) if self._cipher else data)
         with self._guard:
@@ -227,6 +229,12 @@ class Chunker:
         tips = tuple(branch.tip(offset) for branch, offset in reach.items())
         blob = encrypt(b"".join([*literal, data[at:]]), self._cipher)
         return Value(type_, blob, tips, tuple(layout))
+
+
+@functools.lru_cache(16)
+def _empty(type_: str) -> Value:
+    """Most triggers hold None, and in RAM all of those can be one object."""
+    return Value(type_, b"")
 
 
 def _view(branch: Branch, start: int, size: int) -> memoryview:

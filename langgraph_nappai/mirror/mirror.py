@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
@@ -20,6 +21,7 @@ from langgraph_nappai.checkpoint.backend import Hold, Thread
 from langgraph_nappai.checkpoint.status import has_work
 from langgraph_nappai.checkpoint.turns import Turn, Turns
 from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint
+from langgraph_nappai.core.concurrency import KeyedLock
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import DONE, Steps, run, together
 from langgraph_nappai.format.codec import Codec
@@ -55,6 +57,7 @@ class Mirror:
         self._factory = factory
         self._key = key.strip()
         self._turns = turns
+        self._busy: KeyedLock[object] = KeyedLock()
         self._backlog = Backlog(lambda: run(self.flush()))
 
     def absorb(self, codec: Codec, hold: Hold) -> Steps[None]:
@@ -83,7 +86,9 @@ class Mirror:
         """Prepare a put's rows while its messages are at hand. This writes nothing."""
         mirror: ThreadMirror | None = thread.transcript
         put = StoredPut(record, given, self._key in appended)
-        return mirror.plan(codec, thread, put) if mirror else DONE
+        if mirror:
+            with suppress(TimeoutError):  # then the put is compared in full when it is projected
+                yield from self._exclusively(thread, mirror.plan(codec, thread, put), 0)
 
     def project(self, codec: Codec, hold: Hold) -> Steps[None]:
         """Bring the transcript in step with checkpoints that count, or have that done later."""
@@ -202,15 +207,23 @@ class Mirror:
             return history.session
         return ForeignTranscript(history, thread_id)
 
+    def _exclusively(self, thread: Thread, steps: Steps[Any], timeout: float | None) -> Steps[None]:
+        """A run shares its hold with the runs that are begun from inside it."""
+        try:
+            yield from self._busy.enter(thread, steps, timeout)
+            yield from steps
+        finally:
+            self._busy.leave(thread, steps)
+
     def _best_effort(self, codec: Codec, hold: Hold, steps: Steps[Any]) -> Steps[None]:
         """Run `steps`, unless the memory is known to hang. If it fails, the thread goes on."""
         thread, began = hold.thread, time.monotonic()
         behind = self._backlog.threads.get(thread.id)
         if not (behind and began < behind.skip_until):
             try:
-                yield from steps
+                yield from self._exclusively(thread, steps, None)
                 return
-            except StorageError as error:
+            except (StorageError, TimeoutError) as error:
                 hold.check()
                 logger.warning("thread %r goes on without its transcript: %s", thread.id, error)
         if self.needed_from(thread) is not None:

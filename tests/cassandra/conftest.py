@@ -1,6 +1,6 @@
 import pytest
 
-from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
+from langgraph_nappai.backends.cassandra.backend import CassandraBackend
 from langgraph_nappai.core.steps import ready
 from tests.support.tables import Tables
 
@@ -27,4 +27,4 @@ def worker(on_cassandra, prefix):
 @pytest.fixture
 def not_reindexed(monkeypatch):
     """As in a database that had threads before it had this release's index."""
-    monkeypatch.setattr(CassandraBackend, "has_threads", lambda backend: ready(True))
+    monkeypatch.setattr(CassandraBackend, "_has_threads", lambda backend: ready(True))

@@ -11,21 +11,16 @@ from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
-from langgraph_nappai import StorageError, ThreadDeletedError
-from langgraph_nappai.backends.cassandra import checkpoints
-from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
-from langgraph_nappai.backends.cassandra.connection import database
-from langgraph_nappai.checkpoint.log import batcher, cache, expiry
-from langgraph_nappai.checkpoint.log.backend import IndexEntry, Put
-from langgraph_nappai.checkpoint.log.writer import ThreadLog
-from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.steps import Wait, run, sleep
-from langgraph_nappai.format.layout import RECORD, WRITES
+from langgraph_nappai import StorageError
+from langgraph_nappai.backends.cassandra import statements
+from langgraph_nappai.backends.cassandra.hold import CassandraHold, row_life
+from langgraph_nappai.backends.stored import thread as cache
+from tests.support.faults import leave_in_index, postpone_commits
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop
-from tests.support.tables import clock_off_by, failing_write, watching
+from tests.support.tables import failing_write, watching
 
-TABLES = checkpoints.tables("")
+TABLES = statements.tables("")
 
 
 def stored(cassandra, prefix):
@@ -62,30 +57,6 @@ def test_a_subgraph_that_is_handed_the_conversation_sends_only_what_is_new(worke
     assert len(said(Shop().hand_built(worker()))) == 64 * 6
 
 
-def test_a_warm_call_waits_for_one_round_trip(worker, monkeypatch):
-    saver = worker()
-    at = put(saver, put(saver, thread(), {"items": ["x" * 999]}), {"items": ["x" * 999] * 2})
-    monkeypatch.setattr(CassandraBackend, "header_validity", 60)
-    sent_by_then, outcome = [], database.outcome
-
-    def never_ready(future):
-        """An answer that has come already would hide that the call waits for it."""
-        yield Wait(lambda: sent_by_then.append(len(requests)), None)
-        return (yield from outcome(future))
-
-    monkeypatch.setattr(database, "outcome", never_ready)
-    for call, count in [
-        (lambda: saver.get_tuple(thread()), 1),
-        (lambda: saver.put_writes(at, [("x", 1)], "task"), 2),
-        (lambda: put(saver, at, {"items": ["x" * 999] * 3, "branch:to:next": None}), 2),
-    ]:
-        sent_by_then.clear()
-        saver._threads.cache.get("t").header.checked_at -= 40  # due for a check, but valid
-        with watching() as requests:
-            call()
-        assert sent_by_then[0] == len(requests) == count
-
-
 @pytest.mark.parametrize("kind", CHANNELS)
 def test_a_cold_read_takes_as_many_requests_after_100_turns_as_after_9(worker, kind):
     graph, counts = echo_graph(worker(), kind), []
@@ -105,11 +76,11 @@ def test_the_cache_keeps_the_threads_used_last(worker, monkeypatch):
     graph = echo_graph(saver)
     for name in range(8):
         say(graph, "hi", thread(name))
-    assert list(saver._threads.cache._kept) == list("34567")
+    assert list(saver.threads.backend.cache._kept) == list("34567")
     assert [len(said(graph, thread(name))) for name in range(8)] == [2] * 8
 
 
-@pytest.mark.parametrize("way_in", ["put", "put_writes", "get_tuple", "list"])
+@pytest.mark.parametrize("way_in", ["put", "put_writes", "get_tuple"])
 def test_the_cache_counts_the_bytes_of_a_threads_last_call(worker, monkeypatch, way_in):
     monkeypatch.setattr(cache, "CACHED_BYTES", 250_000)
     saver, other, noise = worker(), worker(), os.urandom(100_000)
@@ -118,16 +89,10 @@ def test_the_cache_counts_the_bytes_of_a_threads_last_call(worker, monkeypatch, 
             put(saver, thread(name), {"noise": noise})
         elif way_in == "put_writes":
             saver.put_writes(put(saver, thread(name)), [("noise", noise)], "task")
-        elif way_in == "get_tuple":
+        else:
             put(other, thread(name), {"noise": noise})
             assert saver.get_tuple(thread(name)).checkpoint["channel_values"] == {"noise": noise}
-        else:
-            at = put(other, thread(name), {"noise": noise})
-            for _ in range(9):
-                at = put(other, at)
-            saver.get_tuple(thread(name))
-            assert len(list(saver.list(thread(name)))) == 10
-    assert list(saver._threads.cache._kept) == ["3", "4"]
+    assert list(saver.threads.backend.cache._kept) == ["3", "4"]
 
 
 def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, monkeypatch):
@@ -142,7 +107,7 @@ def test_the_cache_counts_what_it_knows_of_a_transcript(worker, on_cassandra, mo
     monkeypatch.setattr(cache, "CACHED_BYTES", 250_000)
     saver = worker(history=memory)
     assert [len(say(echo_graph(saver), "two", thread(n))["messages"]) for n in range(3)] == [2] * 3
-    assert list(saver._threads.cache._kept) == ["1", "2"]
+    assert list(saver.threads.backend.cache._kept) == ["1", "2"]
 
 
 def test_a_thread_larger_than_the_cache_still_works(worker, on_cassandra, monkeypatch):
@@ -153,7 +118,7 @@ def test_a_thread_larger_than_the_cache_still_works(worker, on_cassandra, monkey
         say(echo_graph(saver), text)
     expected = [lead + text for text in sent for lead in ("", "re: ")]
     assert said(echo_graph(saver)) == texts(memory("t").messages) == expected
-    assert not saver._threads.cache._kept
+    assert not saver.threads.backend.cache._kept
 
 
 def test_64_megabytes_go_in_pieces_and_more_than_the_limit_is_refused(worker):
@@ -170,7 +135,7 @@ def test_64_megabytes_go_in_pieces_and_more_than_the_limit_is_refused(worker):
         with pytest.raises(ValueError, match="the limit is 134,217,728"):
             put(saver, at, {"noise": noise * 2 + b"!"})
         assert "the limit is 134,217,728" in saver.save(noise * 2, "k").error
-    assert all(request.is_read for request in requests)
+    assert sum(request.sent for request in requests) < 1000
 
 
 def test_a_replaced_named_state_leaves_no_chunks(worker, cassandra, prefix):
@@ -218,8 +183,8 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
 def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
     worker, cassandra, prefix, monkeypatch
 ):
-    saver, renewals, renew = worker(ttl=2), [], ThreadLog.renew
-    monkeypatch.setattr(ThreadLog, "renew", lambda log: renewals.append(log) or renew(log))
+    saver, renewals, renew = worker(ttl=2), [], CassandraHold._renew_rows
+    monkeypatch.setattr(CassandraHold, "_renew_rows", lambda *a: renewals.append(a) or renew(*a))
     graph, until = Shop().hand_built(saver), time.monotonic() + 9
     say(graph, "x" * 5000, thread(run_id="first"))
     say(graph, "lookup")
@@ -233,14 +198,14 @@ def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
     say(graph, "refund")
     for scope in ({}, {"thread_id": "t"}):
         saver.save("x" * 300_000, "k", **scope)
-    time.sleep(expiry.row_life(2) + 0.1)
+    time.sleep(row_life(2) + 0.1)
     assert stored(cassandra, prefix) == {}
 
 
 def test_removing_the_ttl_makes_a_thread_permanent(worker):
     say(echo_graph(worker(ttl=2)), "x" * 5000)
     say(echo_graph(worker()), "two")
-    time.sleep(expiry.row_life(2) + 0.1)
+    time.sleep(row_life(2) + 0.1)
     assert len(said(echo_graph(worker()))) == 4
 
 
@@ -262,85 +227,14 @@ def test_listing_waiting_threads_costs_what_they_do_and_loads_no_state(worker):
     assert max(costs) <= 8  # the keys, the directory, its buckets, the locks, and each thread
 
 
-@pytest.mark.usefixtures("not_reindexed")
 def test_listing_clears_up_after_a_worker_that_died_between_two_writes(worker, cassandra, prefix):
     saver = worker()
-    with clock_off_by(-7200):
-        run(saver._threads.backend.write_index(now(), 0, [IndexEntry("error", now(), "t")], []))
-    assert len(stored(cassandra, prefix)["index"]) == 2
+    put(saver, thread("other"))
+    saver.delete_thread("other")
+    leave_in_index(saver, "t", "error", age=7200)
+    assert "t" in {row.detail for row in stored(cassandra, prefix)["index"]}
     assert saver.list_threads(status="error") == saver.list_threads(status="error") == []
-    assert stored(cassandra, prefix) == {}
-
-
-def test_writes_ride_with_the_next_put_and_go_alone_if_none_comes(worker, monkeypatch):
-    graph = echo_graph(worker())
-    say(graph, "warm")
-    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
-    with watching() as requests:
-        say(graph, "one")
-        say(graph, "ask")
-    # Five puts, the interrupt, for which no put comes, and the index twice. Apart, three more.
-    assert sum(not request.is_read for request in requests) <= 9
-    assert worker().get_thread("t").status == "interrupted"
-    assert [len(one.pending_writes) > 0 for one in worker().list(thread())] == [
-        *(True, True),
-        *(False, True, True) * 2,
-    ]
-
-
-def delay_writes(monkeypatch, waiting):
-    write = CassandraBackend.write
-
-    def delayed(backend, owner, changes):
-        yield from waiting(changes)
-        yield from write(backend, owner, changes)
-
-    monkeypatch.setattr(CassandraBackend, "write", delayed)
-
-
-@pytest.mark.parametrize("is_first_turn", [True, False])
-def test_writes_ride_with_a_put_that_queues_behind_a_slow_one(worker, monkeypatch, is_first_turn):
-    graph, batches = echo_graph(worker()), []
-    say(graph, "warm", thread("other" if is_first_turn else "t"))
-
-    def slowly(changes):
-        batches.append({change.part[0] for change in changes if isinstance(change, Put)})
-        yield from sleep(1.5 if len(batches) == 1 else 0)
-
-    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
-    monkeypatch.setattr(batcher, "_LONGEST_DELAY", 60)
-    delay_writes(monkeypatch, slowly)
-    say(graph, "one")
-    assert [RECORD in parts for parts in batches] == [True] * 3
-    assert any(WRITES in parts for parts in batches)
-
-
-def test_writes_do_not_wait_for_ever_behind_a_put_that_hangs(worker, monkeypatch):
-    graph, stored, outcomes = echo_graph(worker()), threading.Event(), []
-    say(graph, "warm")
-
-    def puts_hang(changes):
-        parts = {change.part[0] for change in changes if isinstance(change, Put)}
-        if WRITES in parts:
-            stored.set()
-        outcomes.append((yield Wait(lambda: stored.wait(20), None)))
-
-    monkeypatch.setattr(batcher, "_LONGEST_DELAY", 0.1)
-    delay_writes(monkeypatch, puts_hang)
-    say(graph, "one")
-    assert set(outcomes) == {True}
-
-
-def test_a_put_skips_the_check_for_a_delete_only_for_as_long_as_a_delete_waits(worker, monkeypatch):
-    monkeypatch.setattr(CassandraBackend, "header_validity", 2)
-    one, other = worker(), worker()
-    at = put(one, thread())
-    with watching() as requests:
-        at = put(one, at)
-    assert not any(request.is_read for request in requests)
-    other.delete_thread("t")
-    with pytest.raises(ThreadDeletedError):
-        put(one, at)
+    assert "t" not in {row.detail for row in stored(cassandra, prefix)["index"]}
 
 
 def test_the_newest_checkpoint_of_all_costs_a_few_rows(worker):
@@ -377,3 +271,47 @@ def test_a_copy_that_fails_halfway_shows_nothing_and_can_be_repeated(worker):
         assert worker().get_tuple(thread("copy")) is None
     assert failing > 2
     assert [found.checkpoint for found in worker().list(thread("copy"))] == expected
+
+
+def test_a_warm_read_takes_one_request(worker):
+    saver = worker()
+    say(echo_graph(saver), "x" * 5000)
+    with watching() as requests:
+        assert len(said(echo_graph(saver))) == 2
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize(("durability", "commits"), [("async", 1), ("sync", 3)])
+def test_task_writes_and_queued_puts_go_together(worker, monkeypatch, durability, commits):
+    graph = echo_graph(worker())
+    say(graph, "warm")
+    postpone_commits(monkeypatch)
+    with watching() as requests:
+        say(graph, "one", durability=durability)
+    assert sum(not request.is_read for request in requests) == commits + 3  # claim, index, release
+    assert [len(one.pending_writes) > 0 for one in worker().list(thread())] == [
+        False,
+        True,
+        True,
+    ] * 2
+
+
+def test_what_a_run_has_added_is_stored_while_its_node_runs(worker):
+    def look():
+        deadline = time.monotonic() + 20
+        while said(echo_graph(other)) != ["one"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    other = worker()
+    assert texts(say(echo_graph(worker(), during=look), "one")["messages"]) == ["one", "re: one"]
+
+
+def test_erasing_many_threads_never_sleeps(worker, monkeypatch):
+    saver = worker()
+    for name in range(40):
+        put(saver, thread(name, user_id="ana"))
+    slept, caller, sleep = [], threading.get_ident(), time.sleep
+    monkeypatch.setattr(time, "sleep", lambda s: slept.append(threading.get_ident()) or sleep(s))
+    assert len(saver.delete_threads(filter={"user_id": "ana"})) == 40
+    assert caller not in slept

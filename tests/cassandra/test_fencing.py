@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from langgraph_nappai import CassandraCheckpointer, StorageError
-from langgraph_nappai.checkpoint import lease
+from tests.support.faults import shorten_holds
 from tests.support.graphs import echo_graph, said, say, texts
 from tests.support.proxy import Proxy
 from tests.support.tables import clock_off_by
@@ -20,7 +20,7 @@ KEPT = ["one", "re: one", "slow", "two", "re: two"]
 def test_the_old_holder_never_overwrites_the_next_turn(
     worker, on_cassandra, cassandra, prefix, monkeypatch, kind, moment
 ):
-    monkeypatch.setattr(lease, "LEASE", 3)
+    shorten_holds(monkeypatch, 3)
     memory = on_cassandra.memory()
     new = worker(history=memory)
     say(echo_graph(new, kind), "one")
@@ -33,8 +33,7 @@ def test_the_old_holder_never_overwrites_the_next_turn(
     def take_over():
         while "slow" not in said(echo_graph(new, kind)):
             time.sleep(0.05)
-        with new.lock("t"), clock_off_by(0):
-            say(echo_graph(new, kind), "two", durability="sync")
+        say(echo_graph(new, kind), "two", durability="sync")
         proxy.resume()
 
     with (
@@ -55,13 +54,12 @@ def test_the_old_holder_never_overwrites_the_next_turn(
             ahead.enter_context(clock_off_by(300))  # so that its checkpoint has the greatest id
             pool.submit(lambda: time.sleep(0.3) or ahead.close())
 
-        with contextlib.ExitStack() as ahead, pytest.raises(StorageError), old.lock("t"):
+        with contextlib.ExitStack() as ahead, pytest.raises(StorageError):
             say(echo_graph(old, kind, during=late_answer), "slow", durability="sync")
         taken_over.result()
         old.flush()
         for saver in (old, new, worker(history=memory), worker()):
             assert said(echo_graph(saver, kind)) == KEPT
     assert texts(memory("t").messages) == KEPT
-    with new.lock("t"):
-        say(echo_graph(new, kind), "three")
+    say(echo_graph(new, kind), "three")
     assert said(echo_graph(worker(), kind)) == [*KEPT, "three", "re: three"]

@@ -23,8 +23,9 @@ from langgraph_nappai import (
     InMemoryCheckpointer,
     StorageError,
 )
-from langgraph_nappai.backends.cassandra import checkpoints
-from langgraph_nappai.format import layout, records
+from langgraph_nappai.backends.cassandra import statements
+from langgraph_nappai.backends.stored import rows as layout
+from langgraph_nappai.format import records
 from tests.support.graphs import (
     TranscriptChannel,
     echo_graph,
@@ -98,7 +99,7 @@ def test_the_current_format_has_a_dump(worker, on_cassandra, cassandra, prefix):
     if not path.exists():
         path.write_text(json.dumps(dump, default=cell_to_json, indent=0) + "\n")
         pytest.fail(f"wrote {path.name}: commit it")
-    tables = {table.name for table in checkpoints.tables("").values()} | {"_chat", "_chat_marks"}
+    tables = {table.name for table in statements.tables("").values()} | {"_chat", "_chat_marks"}
     kept = json.loads(path.read_text())
     assert {name for name, rows in kept.items() if rows} == tables
     assert kinds_of_rows(dump) == kinds_of_rows(kept), "what is written changed, but not FORMAT"
@@ -109,7 +110,9 @@ def test_a_dump_opens_whole(worker, on_cassandra, cassandra, prefix, path):
     memory = on_cassandra.memory(f"{prefix}_chat")
     assert list(memory.sessions()) == []
     saver = worker(history=memory)
-    for table, rows in json.loads(path.read_text()).items():
+    dump = json.loads(path.read_text())
+    dump.pop("_locks", None)  # of older formats, whose workers must have stopped
+    for table, rows in dump.items():
         for row in rows:
             cells = {
                 name: cell_from_json(value) for name, value in row.items() if value is not None
@@ -132,8 +135,8 @@ def test_a_dump_opens_whole(worker, on_cassandra, cassandra, prefix, path):
     assert said(echo_graph(worker(serde=encrypting())), thread("encrypted"))[0] == LONG
     assert saver.load("k").state == saver.load("k", thread_id="chat").state == STATE
     assert saver.load("k").metadata["cycle"] == 3
-    with pytest.raises(TimeoutError), saver.lock("held", timeout=0):
-        pass
+    with saver.lock("held", timeout=0) as held:  # a claim without a lease has lapsed
+        assert held is None
     [waiting] = saver.list_threads(status="interrupted", filter={"user_id": "ana"})
     result = Shop().hand_built(saver).invoke(approval(waiting), waiting.config)
     assert texts(result["messages"])[-1] == "re: refunded"

@@ -1,4 +1,4 @@
-"""The lock between workers: whose turn it is, what it costs, and when it is lost."""
+"""Holds between workers: whose turn it is, what one costs, and when it is lost."""
 
 import asyncio
 import multiprocessing
@@ -10,34 +10,24 @@ from contextlib import ExitStack
 import pytest
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.checkpoint import lease
-from langgraph_nappai.checkpoint.lease import Lease
-from langgraph_nappai.core.steps import run, sleep
+from langgraph_nappai.backends.stored.rows import CLAIMS
+from tests.support import faults
+from tests.support.graphs import echo_graph, said, say
 from tests.support.tables import watching
 
 
 @pytest.fixture
-def table(cassandra, prefix):
-    return f"{cassandra.name}.{prefix}_locks"
-
-
-@pytest.fixture
-def queued(cassandra, table):
-    """Waits until so many workers hold or await the lock, and returns its remaining life."""
+def queued(cassandra, prefix):
+    """Waits until so many workers hold or await the thread."""
 
     def wait(count):
         for _ in range(1000):
-            row = cassandra.session.execute(f"SELECT holder, TTL(holder) FROM {table}").one()
-            if len(lease._queue(row and row[0])) == count:
-                return row and row[1]
+            if sum(row.id == CLAIMS for row in cassandra.rows(f"{prefix}_rows")) == count:
+                return
             time.sleep(0.01)
         pytest.fail(f"the queue never held {count}")
 
     return wait
-
-
-def renewers():
-    return [thread for thread in threading.enumerate() if thread.name == "nappai-lease"]
 
 
 def test_a_busy_worker_does_not_keep_the_others_out(worker):
@@ -54,6 +44,27 @@ def test_a_busy_worker_does_not_keep_the_others_out(worker):
     with ThreadPoolExecutor() as pool:
         list(pool.map(work, range(3)))
     assert set(order[:6]) == set(order[6:]) == {0, 1, 2}
+
+
+def test_of_workers_that_claim_at_once_and_do_not_wait_never_two_get_the_thread(worker):
+    savers, inside, winners = [worker() for _ in range(4)], [], []
+    start = threading.Barrier(len(savers))
+
+    def claim(saver):
+        start.wait()
+        try:
+            with saver.lock("t", timeout=0):
+                inside.append(saver)
+                time.sleep(0.05)
+                assert inside == [saver]
+                winners.append(inside.pop())
+        except TimeoutError:
+            pass
+
+    with ThreadPoolExecutor(len(savers)) as pool:
+        for _ in range(15):
+            list(pool.map(claim, savers))
+    assert len(winners) >= 12
 
 
 async def test_waiters_go_in_order_and_those_who_give_up_leave_the_queue(worker, queued):
@@ -78,97 +89,64 @@ async def test_waiters_go_in_order_and_those_who_give_up_leave_the_queue(worker,
     queued(0)
 
 
-def test_waiters_do_not_prolong_a_dead_waiters_turn(worker, cassandra, table, queued):
-    holder, other = worker(), worker()
-    with holder.lock("t"):
-        [(text,)] = cassandra.session.execute(f"SELECT holder FROM {table}")
-        cassandra.session.execute(
-            f"UPDATE {table} USING TTL 10 SET holder = %s WHERE owner = 'tt' IF EXISTS",
-            [f"{text} dead dead-too"],
-        )
-    assert queued(2) <= 3
-    for _ in range(40):
-        try:
-            with other.lock("t", timeout=0.2):
-                return
-        except TimeoutError:
-            pass
-    pytest.fail("the dead waiters kept the lock")
+def test_a_waiter_that_has_died_gives_way(worker, queued):
+    holder, dying = worker(), worker()
+    with ThreadPoolExecutor() as pool, ExitStack() as dead:
+        with holder.lock("t"):
+            waiting = pool.submit(dying.lock("t").__enter__)
+            queued(2)
+            dead.enter_context(faults.cut_off(dying))
+        with holder.lock("t", timeout=10):
+            assert isinstance(waiting.exception(), StorageError)
 
 
-def test_a_free_lock_costs_two_requests_and_asking_about_it_only_reads(worker):
-    database = worker()._threads.backend
-    for _ in range(2):
-        one = Lease(database, "t")
-        with watching() as requests:
-            run(one.take(0))
-            one.check()
-            assert run(database.read_leases(["t"]))
-            run(one.release())
-            assert not run(database.read_leases(["t"]))
-        assert [request.is_read for request in requests] == [False, True, False, True]
-
-
-def test_workers_of_format_1_and_ours_exclude_each_other(worker, cassandra, table):
-    saver, old = worker(), "0123456789abcdef01234567"
-
-    def as_format_1(condition):
-        cql = f"UPDATE {table} USING TTL 10 SET holder = %s WHERE owner = 'tt' IF {condition}"
-        return cassandra.session.execute(cql, [old, old]).was_applied
-
-    with saver.lock("t"):
-        assert not as_format_1("holder IN (null, %s)")
-    assert as_format_1("holder IN (null, %s)")
-    with ThreadPoolExecutor() as pool:
-        waiter = Lease(saver._threads.backend, "t")
-        waiting = pool.submit(run, waiter.take(time.monotonic() + 30))
-        with pytest.raises(TimeoutError), saver.lock("t", timeout=0.3):
-            pass
-        assert as_format_1("holder = %s")
-        assert not waiting.done()
-        cassandra.session.execute(f"DELETE FROM {table} WHERE owner = 'tt' IF holder = %s", [old])
-    run(waiter.release())
-
-
-def test_one_os_thread_renews_all_locks_and_a_late_renewal_loses_only_its_own(worker, monkeypatch):
+def test_a_lock_costs_four_requests_and_leaves_one_tombstone(worker):
     saver = worker()
-    monkeypatch.setattr(lease, "LEASE", 3)
-    late, landed = Lease(worker()._threads.backend, "late"), threading.Event()
-    swap = late._backend.swap_lease
+    for _ in range(1100):
+        with watching() as requests, saver.lock("t"):
+            pass
+    assert [request.is_read for request in requests] == [False, True, True, False]
+    assert [request.future.warnings for request in requests] == [None] * 4
 
-    def answered_late(*arguments):
-        held = yield from swap(*arguments)
-        yield from sleep(1.9)
-        landed.set()
-        return held
 
-    with ExitStack() as stack:
-        for name in range(10):
-            stack.enter_context(saver.lock(name))
-        run(late.take(0))
-        late._backend.swap_lease = answered_late
-        [renewer] = renewers()
-        assert landed.wait(30)
-        late._backend.swap_lease = swap
-        time.sleep(0.3)
-        for ask in (late.check, lambda: run(late.release())):
-            with pytest.raises(StorageError, match="another worker may have held it"):
-                ask()
-    renewer.join(30)
-    assert renewers() == []
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_hold_that_lapsed_is_lost_only_if_another_took_the_thread(worker, monkeypatch, is_taken):
+    faults.shorten_holds(monkeypatch, 2)
+    old, new = worker(), worker()
+
+    def lapse():
+        with faults.cut_off(old):
+            while new.get_thread("t").locked:
+                time.sleep(0.05)
+            if is_taken:
+                say(echo_graph(new), "two")
+
+    slow = echo_graph(old, during=lapse)
+    if is_taken:
+        with pytest.raises(StorageError, match="another worker has taken the thread"):
+            say(slow, "one", durability="sync")
+    else:
+        say(slow, "one", durability="sync")
+    assert said(echo_graph(worker())) == (
+        ["one", "two", "re: two"] if is_taken else ["one", "re: one"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_renews_its_own_locks(worker, monkeypatch):
-    saver = worker()
+    saver, held = worker(), multiprocessing.get_context("fork").Event()
+    faults.shorten_holds(monkeypatch, 2)
 
     def hold():
-        monkeypatch.setattr(lease, "LEASE", 3)
         with saver.lock("child"):
-            time.sleep(2.2)
+            held.set()
+            time.sleep(3.5)
 
     with saver.lock("parent"):
         child = multiprocessing.get_context("fork").Process(target=hold, daemon=True)
         child.start()
+        assert held.wait(30)
+        with pytest.raises(TimeoutError), saver.lock("child", timeout=2.5):
+            pass
         child.join(30)
     assert child.exitcode == 0

@@ -1,27 +1,35 @@
 """Several workers on one thread, with clocks that disagree and requests that cross."""
 
+import itertools
 import os
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.types import Command
 
-from langgraph_nappai import StorageError, ThreadDeletedError
+from langgraph_nappai import (
+    InMemoryCheckpointer,
+    StorageError,
+    ThreadBusyError,
+    ThreadDeletedError,
+    copy_threads,
+)
 from langgraph_nappai.backends.cassandra.connection import schema
-from langgraph_nappai.checkpoint import lease
-from langgraph_nappai.core.steps import ready, run
+from langgraph_nappai.backends.stored.rows import CLAIMS
+from tests.support import faults
 from tests.support.faults import outage
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
 from tests.support.model import Shop, approval
 from tests.support.tables import clock_off_by
 
 LONG = "x" * 1000
-SHARED = 10 * LONG  # so long that a short value which replaces it starts a chain of its own
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_last": 2}, {"ttl": 3600}], ids=str)
@@ -73,55 +81,6 @@ def test_another_workers_delete_stops_a_run_and_its_transcript(
     assert [row.part for row in cassandra.rows(f"{prefix}_rows")] == ["epoch"]
     assert cassandra.rows(f"{prefix}_threads") == memory("t").messages == []
     assert "t" not in [row.member for row in cassandra.rows(f"{prefix}_index")]
-
-
-def crossing(saver, monkeypatch, meanwhile):
-    """Have `meanwhile` happen just before the saver's next write reaches the server."""
-    database = saver._database
-    write = database.write
-
-    def delayed(calls):
-        monkeypatch.setattr(database, "write", write)
-        meanwhile()
-        return write(calls)
-
-    monkeypatch.setattr(database, "write", delayed)
-
-
-@pytest.fixture
-def prune(cassandra, prefix):
-    """Prunes the thread, and checks that this took the chunks of `SHARED` from under a writer."""
-
-    def pruned(saver):
-        saver.prune(["t"])
-        assert not any(b"x" * 100 in (row.body or b"") for row in cassandra.rows(f"{prefix}_rows"))
-
-    return pruned
-
-
-def test_a_fork_that_crosses_a_prune_is_whole(worker, monkeypatch, prune):
-    one, other = worker(), worker()
-    old = put(one, thread(), {"items": [SHARED]})
-    put(one, old, {"items": ["y" * 1000]})
-    crossing(one, monkeypatch, lambda: prune(other))
-    put(one, old, {"items": [SHARED, SHARED]})
-    assert worker().get(thread())["channel_values"] == {"items": [SHARED, SHARED]}
-
-
-def test_a_put_that_crosses_a_rivals_put_and_prune_is_whole(worker, monkeypatch, prune):
-    one, other = worker(), worker()
-    head = put(one, thread(), {"items": [SHARED]})
-
-    def rival():
-        with clock_off_by(-300):  # so that its checkpoint is not the latest
-            other.get_tuple(head)
-            put(other, head, {"items": ["y" * 1000]})
-        prune(other)
-
-    crossing(one, monkeypatch, rival)
-    with clock_off_by(300):
-        put(one, head, {"items": [SHARED, SHARED]})
-    assert worker().get(thread())["channel_values"] == {"items": [SHARED, SHARED]}
 
 
 @pytest.mark.parametrize("kind", CHANNELS)
@@ -177,7 +136,6 @@ def test_a_backlog_outlives_its_worker(worker, on_cassandra):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError):
             dying.close()
-    dying._hooks._backlog.threads.clear()
     graphs = [echo_graph(worker(history=memory)) for _ in range(4)]
     with ThreadPoolExecutor() as pool:
         states = list(pool.map(said, graphs))
@@ -223,11 +181,15 @@ def test_two_workers_that_approve_at_once_run_the_tool_once(worker):
 def test_a_lock_outlasts_its_lease_and_frees_itself_when_its_holder_dies(worker, cassandra, prefix):
     program = f"""
 from langgraph_nappai import *
-from langgraph_nappai.checkpoint import lease
-lease.LEASE = 3
+from tests.support.faults import shorten_holds
+shorten_holds(None, 3)
 with CassandraCheckpointer(CassandraCredential.from_env(), table_prefix="{prefix}").lock("t"):
     input("held\\n")
 """
+
+    def claims():
+        return [row for row in cassandra.rows(f"{prefix}_rows") if row.id == CLAIMS]
+
     saver, pipes = worker(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     environment = os.environ | cassandra.environment()
     with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as holder:
@@ -238,81 +200,93 @@ with CassandraCheckpointer(CassandraCredential.from_env(), table_prefix="{prefix
         finally:
             holder.kill()
     with saver.lock("t", timeout=30):
-        assert len(cassandra.rows(f"{prefix}_locks")) == 1
-    assert cassandra.rows(f"{prefix}_locks") == []
-
-
-def test_a_holder_is_told_that_it_lost_the_lock(worker, cassandra, prefix, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE", 2)
-    held = lease.Lease(worker()._threads.backend, "t")
-    run(held.take(0))
-    cassandra.session.execute(f"TRUNCATE {cassandra.name}.{prefix}_locks")
-    time.sleep(1.1)
-    with pytest.raises(StorageError, match="another worker may have held it"):
-        run(held.release())
+        assert len(claims()) == 1
+    assert claims() == []
 
 
 def test_a_slow_first_connection_does_not_use_up_the_lease(on_cassandra, monkeypatch):
     ensure = schema.ensure
 
     def slowly(*arguments):
-        time.sleep(lease.LEASE)
+        time.sleep(3)
         return ensure(*arguments)
 
-    monkeypatch.setattr(lease, "LEASE", 5)
+    faults.shorten_holds(monkeypatch, 3)
     monkeypatch.setattr(schema, "ensure", slowly)
     with on_cassandra.saver().lock("t", timeout=0) as now:
         assert now is None
 
 
-@pytest.mark.timeout(60)
-def test_catching_up_a_transcript_ends_though_another_worker_moves_on(
-    worker, on_cassandra, monkeypatch
-):
-    memory, bare = on_cassandra.memory(), echo_graph(worker())
-    say(bare, "one")
-    rows = memory.backend.rows
-
-    def overtaken(*arguments):
-        monkeypatch.undo()
-        say(bare, "two")
-        return rows(*arguments)
-
-    monkeypatch.setattr(memory.backend, "rows", overtaken)
-    worker(history=memory).prune(["t"])
-    assert said(echo_graph(worker(history=memory))) == ["one", "re: one", "two", "re: two"]
-    assert texts(memory("t").messages) == ["one", "re: one", "two", "re: two"]
+def test_a_fork_of_a_checkpoint_that_was_pruned_meanwhile_is_whole(worker):
+    one, other = worker(), worker()
+    old = put(one, thread(), {"items": [10 * LONG]})
+    put(one, old, {"items": ["y" * 1000]})
+    other.prune(["t"])
+    put(one, old, {"items": [10 * LONG] * 2})
+    assert worker().get(thread())["channel_values"] == {"items": [10 * LONG] * 2}
 
 
-def test_a_failed_put_that_lands_late_does_not_hide_a_slow_clocks_turn(worker, monkeypatch):
-    one, held = worker(), []
-    at = put(one, thread(), {"text": "first"})
-    with monkeypatch.context() as patch:
-        patch.setattr(one._database, "write", lambda calls: ready(held.append(calls)))
-        put(one, at, {"text": "timed out"})
-    time.sleep(0.1)
-    with clock_off_by(-300):
-        slow = worker()
-        put(slow, slow.get_tuple(thread()).config, {"text": "acknowledged"})
-    for calls in held:
-        run(one._database.write(calls))
-    assert worker().get(thread())["channel_values"] == {"text": "acknowledged"}
+@pytest.mark.parametrize("skew", [-300, 300])
+@pytest.mark.parametrize("call", ["put", "prune", "prune all", "copy", "delete"])
+@pytest.mark.parametrize("lands", ["before the next turn", "during it", "after it"])
+def test_a_write_that_timed_out_does_no_harm_when_it_lands(worker, call, lands, skew):
+    """Whichever write of the call it is, the next turn stays, and what it was built on."""
+    one, other, source = worker(), worker(), InMemoryCheckpointer()
+    for number in itertools.count(1):  # the first write is the claim
+        config, writes = thread(number), itertools.count()
+        say(echo_graph(source), LONG, config)
+        copy_threads(source, other, [number])
+        say(echo_graph(source), "copied", config)
+        head = other.get_tuple(config).config
+        calls = {
+            "put": partial(echo_graph(one).update_state, head, {"messages": ["noted"]}),
+            "prune": partial(one.prune, [number]),
+            "prune all": partial(one.prune, [number], strategy="delete"),
+            "copy": partial(copy_threads, source, one, [number]),
+            "delete": partial(one.delete_thread, number),
+        }
+        held = []
+
+        def hold_back(send, writes=writes, number=number, held=held):
+            if next(writes) != number:
+                return send()
+            held.append(send)
+            raise StorageError("the write timed out")
+
+        def land(moment, held=held):
+            if lands == moment:
+                held[0]()
+
+        with faults.intercepting(one, hold_back), clock_off_by(skew), suppress(StorageError):
+            calls[call]()
+        if not held:
+            break
+        land("before the next turn")
+        try:
+            result = say(echo_graph(other, during=partial(land, "during it")), "next", config)
+        except ThreadDeletedError:  # the delete was asked for, after all
+            assert call == "delete"
+            continue
+        land("after it")
+        assert said(echo_graph(worker()), config) == texts(result["messages"])
+    assert number > 2
 
 
-def test_a_turn_that_begins_during_a_delete_does_not_bring_the_thread_back(
-    worker, on_cassandra, monkeypatch
-):
-    memory = on_cassandra.memory()
-    one, other = worker(history=memory), worker(history=memory)
+def test_a_turn_that_arrives_during_a_delete_waits_for_it(worker, on_cassandra):
+    memory, refusals = on_cassandra.memory(), []
+    one, other = worker(history=memory), worker(history=memory, busy_timeout=0)
     say(echo_graph(one), "private")
-    erase = one._threads.erase
 
-    def then_a_turn(*arguments, **options):
-        yield from erase(*arguments, **options)
-        say(echo_graph(other), "new")
+    def try_a_turn(send):
+        result = send()
+        if one.get_thread("t") is None and not refusals:
+            with pytest.raises(ThreadBusyError) as refusal:
+                say(echo_graph(other), "new")
+            refusals.append(refusal)
+        return result
 
-    monkeypatch.setattr(one._threads, "erase", then_a_turn)
-    one.delete_thread("t")
-    kept = [found.checkpoint["channel_values"] for found in worker().list(thread())]
-    assert kept
-    assert "private" not in str([kept, memory("t").messages])
+    with faults.intercepting(one, try_a_turn):
+        one.delete_thread("t")
+    assert refusals
+    say(echo_graph(other), "new")
+    assert said(echo_graph(worker())) == texts(memory("t").messages) == ["new", "re: new"]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sqlite3
+import statistics
 import time
 
 import pytest
@@ -12,9 +13,6 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_nappai import InMemoryCheckpointer
-from langgraph_nappai.backends.cassandra.checkpoints import CassandraBackend
-from langgraph_nappai.checkpoint.log import batcher
-from langgraph_nappai.mirror import backlog
 from tests.support.graphs import thread
 from tests.support.memory import held_by
 from tests.support.more_shapes import MORE_SHAPES
@@ -239,29 +237,27 @@ def test_keep_last_frees_what_no_kept_checkpoint_needs(store, shape):
     assert min(beyond_the_state) < 100_000
 
 
-def requests_a_turn(shape, saver, turns, lock=False):
-    talk(shape, saver, range(3), lock)
-    with watching() as requests:
-        talk(shape, saver, range(3, 3 + turns), lock)
-    return len(requests) / turns
+def requests_a_turn(shape, saver, turns, durability=None):
+    """The median, as a turn that a busy machine holds up commits and checks more often."""
+    talk(shape, saver, range(3), durability=durability)
+    counts = []
+    for turn in range(3, 3 + turns):
+        with watching() as requests:
+            talk(shape, saver, [turn], durability=durability)
+        counts.append(len(requests))
+    return statistics.median(counts)
 
 
-@pytest.fixture
-def on_time(monkeypatch):
-    """A turn that a busy machine holds up checks its thread more often, and batches less."""
-    monkeypatch.setattr(CassandraBackend, "header_validity", 2)
-    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 1)
-    monkeypatch.setattr(backlog, "FIRST_PAUSE", 600)
+def test_a_default_turn_takes_at_most_9_requests(on_cassandra):
+    assert requests_a_turn("agent", on_cassandra.saver(), 15, "async") <= 9
 
 
-@pytest.mark.usefixtures("on_time")
-def test_the_production_turn_takes_at_most_14_requests(on_cassandra):
+def test_the_production_turn_takes_at_most_12_requests(on_cassandra):
     saver = on_cassandra.saver(history=on_cassandra.memory(), ttl=WEEK)
-    assert requests_a_turn("agent", saver, 15, lock=True) <= 14
+    assert requests_a_turn("agent", saver, 15, "sync") <= 12
 
 
-@pytest.mark.usefixtures("on_time")
 @pytest.mark.parametrize("shape", quick(["agent", "supervisor", "subgraph_with_memory"], "agent"))
 def test_keep_last_adds_at_most_two_requests_a_turn(on_cassandra, shape):
-    keeping_all = requests_a_turn(shape, on_cassandra.saver(), 30)
-    assert requests_a_turn(shape, on_cassandra.saver(keep_last=5), 30) <= keeping_all + 2
+    keeping_all = requests_a_turn(shape, on_cassandra.saver(), 30, "sync")
+    assert requests_a_turn(shape, on_cassandra.saver(keep_last=5), 30, "sync") <= keeping_all + 2

@@ -387,7 +387,8 @@ async def test_the_status_agrees_with_langgraphs_own_state(saver, seeds):
             # LangGraph goes on showing a question whose task has had its answer but not ended.
             assert held - answered <= shown, seed
             assert (now.status == "finished") == (not state.tasks), seed
-            assert set(now.errors) <= {one.error for one in state.tasks}, seed
+            # A death can lose a task's error, which the end of its run then tells of.
+            assert killed or set(now.errors) <= {one.error for one in state.tasks}, seed
             assert all(error == "ValueError('bad')" for error in now.errors), seed
             assert (now.status == "interrupted") == bool(shown and not now.errors), seed
             # A death can lose the checkpoint through which LangGraph finds a subgraph.

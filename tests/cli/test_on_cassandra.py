@@ -3,11 +3,8 @@
 import pytest
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, StorageError
-from langgraph_nappai.checkpoint.log.backend import ALL_THREADS, IndexEntry
-from langgraph_nappai.checkpoint.log.listing import index_name
-from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.steps import run
 from tests.cli.support import fill, opened
+from tests.support.faults import leave_in_index
 from tests.support.server import create_keyspace, session_of
 from tests.support.tables import watching
 
@@ -37,9 +34,8 @@ def ask(cassandra, service, nappai, monkeypatch):
 
 
 def test_reading_sends_only_selects_even_where_the_index_needs_cleaning(ask, service):
-    saver, long_ago = service[0], now() - 86400 * 10**6
-    stale = IndexEntry(index_name(ALL_THREADS, "interrupted"), long_ago, "gone")
-    run(saver._threads.backend.write_index(long_ago, 0, [stale], []))
+    saver = service[0]
+    leave_in_index(saver, "gone", "interrupted", age=86400)
     with watching() as requests:
         results = [ask(*command) for command in READING]
     assert [(result.status, result.err) for result in results] == [(0, "")] * len(READING)

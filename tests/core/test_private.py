@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import now, ticks_at
+from tests.runs.support import Caller
 from tests.support.graphs import echo_graph, needs_transcripts, say, texts, thread
 from tests.support.model import Shop
 
@@ -99,22 +100,68 @@ def test_the_caller_writes_under_the_null_task():
     assert (private.NULL_TASK_ID, "", {RESUME}) in saver.tasks
 
 
-def test_a_runtime_tells_runs_apart_and_a_task_from_its_run():
-    in_node, controls = [], []
-    graph = StateGraph(State).add_node("a", lambda state, config: in_node.append(config))
-    graph = graph.add_edge(START, "a").compile(checkpointer=(saver := Recorder()))
+def test_a_control_tells_runs_apart():
+    graph, controls = echo_graph(saver := Recorder()), []
     for _ in range(2):
         saver.configs.clear()
-        graph.invoke({"n": 1}, thread())
-        task = in_node[-1]["configurable"]
-        assert private.is_in_task(task)
-        assert not any(map(private.is_in_task, saver.configs))
-        [control] = {private.runtime_of(one).control for one in (*saver.configs, task)}
+        say(graph, "hi")
+        [control] = {private.control_of(one) for one in saver.configs}
         controls.append(control)
     assert None not in controls
     assert controls[0] is not controls[1]
     graph.get_state(thread())
-    assert private.runtime_of(saver.configs[-1]) is None
+    assert private.control_of(saver.configs[-1]) is None
+
+
+class Watcher(Recorder):
+    """Notes who makes each read, and marks a run's config and stack as we do."""
+
+    def __init__(self):
+        super().__init__()
+        self.readers, self.ends = [], []
+
+    def get_tuple(self, config):
+        loop = private.starting_loop()
+        self.readers.append(
+            "loop" if loop else "update" if private.is_updating_state() else "other"
+        )
+        if loop:
+            named = set(private.Loop.__annotations__) - {"status"}  # which is set after this read
+            assert named <= set(vars(loop))
+            for one in (loop.config, loop.checkpoint_config):
+                one["configurable"][private.HIDDEN_CONFIG_PREFIX + "mark"] = True
+            loop.stack.callback(lambda: self.ends.append((loop.status, len(self.checkpoints))))
+        return super().get_tuple(config)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_loop_shows_in_a_runs_first_read_and_its_stack_unwinds_last(is_async):
+    """If this fails, runs no longer take turns as a whole: only each write does."""
+    graph, caller = echo_graph(saver := Watcher()), Caller(is_async)
+    caller.say(graph, "hi")
+    assert (saver.readers, saver.ends) == (["loop"], [("done", 3)])
+    assert all(private.HIDDEN_CONFIG_PREFIX + "mark" in one for one in saver.configs)
+    caller.call(graph, "get_state", thread())
+    caller.call(graph, "update_state", thread(), {"note": 1})
+    assert saver.readers[1:3] == ["other", "update"]
+
+
+def test_the_statuses_of_a_loop():
+    graph = echo_graph(saver := Watcher())
+    say(graph, "ask")
+    with pytest.raises(RecursionError):
+        say(graph, "hi", thread() | {"recursion_limit": 1})
+    assert [status for status, _ in saver.ends] == ["pending", "out_of_steps"]
+
+
+def test_a_hidden_entry_of_the_config_is_not_streamed():
+    chunks = echo_graph(Watcher()).stream({"messages": ["hi"]}, thread(), stream_mode="checkpoints")
+    assert "mark" not in repr(list(chunks))
+
+
+def test_the_form_of_an_interrupts_id():
+    [asked] = say(echo_graph(Recorder()), "ask")["__interrupt__"]
+    assert private.INTERRUPT_ID.fullmatch(asked.id)
 
 
 def test_checkpoint_ids_can_be_moved_ahead_and_not_back():

@@ -23,7 +23,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.checkpoint import ids
+from langgraph_nappai.core import clock
 from langgraph_nappai.format import codec as codecs
 from langgraph_nappai.format.values import Target
 from tests.support.graphs import plain
@@ -181,6 +181,6 @@ def test_encrypted_data_needs_its_serializer():
 
 def test_langgraph_makes_its_next_id_after_one_that_was_read(monkeypatch):
     monkeypatch.setattr(generator, "_last_v6_timestamp", None)
-    ahead = "2" + ids.new_id()[1:]
-    ids.stay_after(ahead)
+    ahead = "2" + clock.new_id()[1:]
+    clock.stay_after(ahead)
     assert str(generator.uuid6()) > ahead

@@ -37,15 +37,6 @@ def test_raw_inputs_come_back_as_messages(make_saver, memory, given):
     assert messages_of(graph) == texts(memory("t").messages) == [*spoken, "three", "re: three"]
 
 
-def test_a_raw_write_that_no_checkpoint_took_in_comes_back_as_a_message(memory):
-    graph = deep_agent(Shop(), saver := InMemoryCheckpointer(history=memory))
-    say(graph, "one")
-    saver.put_writes(graph.get_state(thread()).config, [("messages", [("user", "two")])], "task")
-    saver.flush()
-    restarted = deep_agent(Shop(), InMemoryCheckpointer(history=memory))
-    assert messages_of(restarted) == ["one", "re: one", "two"]
-
-
 @pytest.fixture
 def summarized(make_saver, memory):
     """An agent whose model sees a summary in place of the first five messages."""

@@ -38,7 +38,7 @@ from langgraph_nappai.core.steps import run
 from langgraph_nappai.history.backend import Change
 from langgraph_nappai.mirror import items
 from tests.support.faults import outage
-from tests.support.graphs import echo_graph, needs_transcripts, said, say, texts, thread
+from tests.support.graphs import echo_graph, needs_transcripts, put, said, say, texts, thread
 from tests.support.messages import EVERY_KIND, nested, photo
 from tests.support.model import Shop, approval
 
@@ -334,7 +334,7 @@ def test_an_evicted_thread_comes_back_and_one_with_a_backlog_is_not_evicted():
     with outage(memory):
         say(graph, "two", thread("a"))
         with pytest.raises(ThreadLimitError):
-            saver._threads.check_room("another")
+            put(saver, thread("another"))
     saver.close()
     assert texts(memory("a").messages) == ONE + ONE + TWO
 

@@ -32,7 +32,8 @@ async def test_a_run_cancelled_at_any_moment_leaves_no_message_out(make_saver, m
         await saver.aflush()
     for name in names:
         flushed = texts(memory(name).messages)  # before `get_state` can mend the transcript
-        assert flushed == said(graph, thread(name))
+        stored = saver.get(thread(name)) or {"channel_values": {}}
+        assert flushed == texts(stored["channel_values"].get("messages", []))
 
 
 @pytest.mark.parametrize("goes_on", ["resumed", "with a new message"])
@@ -50,13 +51,13 @@ def test_messages_of_a_step_whose_checkpoint_never_came(make_saver, memory, monk
             {"messages": [("user", "one")]}, thread(), durability="sync"
         )
     saver.flush()
-    assert texts(memory("t").messages) == said(graph) == ["one"]
+    assert (texts(memory("t").messages), said(graph)) == ([], ["one"])
     assert saver.get_thread("t").status == "pending"
     if goes_on == "resumed":
         assert texts(graph.invoke(None, thread())["messages"]) == texts(memory("t").messages) == ONE
     else:
         assert texts(say(graph, "two")["messages"]) == said(graph) == TWO
-        assert texts(memory("t").messages) == ["one", *TWO]
+        assert texts(memory("t").messages) == TWO
 
 
 async def test_a_blocking_read_on_the_loop_does_not_wait_for_that_loop(make_saver):
@@ -73,7 +74,7 @@ async def test_a_blocking_read_on_the_loop_does_not_wait_for_that_loop(make_save
     turn = graph.ainvoke({"messages": [HumanMessage("one")]}, thread(), durability="sync")
     run = asyncio.create_task(turn)
     await writing.wait()
-    assert said(graph) == ["one"]
+    assert said(graph) == ONE
     read.set()
     await run
     assert texts(history.messages) == said(graph) == ONE

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
 from langgraph_nappai import StorageError
+from tests.support.faults import outage
 from tests.support.graphs import texts, thread
 from tests.support.model import Shop, approval, assert_valid
 
@@ -47,7 +49,7 @@ class Worker:
 
 class World:
     def __init__(self, memory, make_saver, build, is_async):
-        self.memory, self.shop, self.outage = memory, Shop(), Outage(memory)
+        self.memory, self.shop, self.outage = memory, Shop(), partial(outage, memory)
         self._make = lambda: Worker(make_saver(history=memory), self.shop, build, is_async)
         self.worker = self._make()
 

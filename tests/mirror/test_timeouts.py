@@ -8,8 +8,7 @@ import pytest
 from langgraph.types import Command
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.core.steps import run
-from langgraph_nappai.mirror import backlog
+from tests.support import faults
 from tests.support.graphs import thread
 from tests.trials import chat, checker
 from tests.trials.journal import Event
@@ -29,20 +28,15 @@ class Network:
         self._share = rng.choice([0.08, 0.2])  # of the writes time out
         self._late = []
 
-    def carry(self, backend):
-        write = backend.write
-
-        def send(*arguments):
-            self.land(0.15)
-            self.meanwhile()
-            if not (self.is_faulty and self._rng.random() < self._share):
-                return (yield from write(*arguments))
-            if self._rng.random() < 0.8:
-                self._late.append(lambda: run(write(*arguments)))
-                self.land(0.3)
-            raise StorageError("the write timed out")
-
-        backend.write = send
+    def carry(self, send):
+        self.land(0.15)
+        self.meanwhile()
+        if not (self.is_faulty and self._rng.random() < self._share):
+            return send()
+        if self._rng.random() < 0.8:
+            self._late.append(send)
+            self.land(0.3)
+        raise StorageError("the write timed out")
 
     def land(self, chance):
         for _ in range(len(self._late)):
@@ -68,14 +62,15 @@ def take_turn(saver, name, turn, durability):
 def test_state_and_transcript_have_each_acknowledged_turn_once(
     on_sqlite, monkeypatch, name, durability, seed
 ):
-    monkeypatch.setattr(backlog, "FIRST_PAUSE", 600)  # the idle workers flush in its place
+    faults.shorten_holds(monkeypatch, 2)
+    faults.postpone_retries(monkeypatch)  # the idle workers flush in its place
     rng, events, busy = random.Random(seed), [], set()
     network, workers = Network(rng), []
     for _ in range(3):
         memory = on_sqlite.memory("chat.db")
         workers.append(on_sqlite.saver("threads.db", history=memory))
-        network.carry(memory.backend)
-        network.carry(workers[-1]._threads.backend)
+        for target in (memory, workers[-1]):
+            on_sqlite.enter_context(faults.intercepting(target, network.carry))
 
     def meanwhile():
         other = rng.choice(workers)

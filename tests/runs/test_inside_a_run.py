@@ -4,10 +4,11 @@ Each checkpointer here has a short `busy_timeout`, so a call that waits raises.
 """
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from langgraph_nappai import ThreadBusyError
+from langgraph_nappai import InMemoryChatMemory, ThreadBusyError
 from tests.runs.support import PATIENCE, YES, Caller, in_a_row, message, says, start, turns
 from tests.support.chat_worker import until
 from tests.support.graphs import echo_graph, said, say, texts, thread
@@ -83,7 +84,27 @@ def consume(caller, graph, text, react):
             getattr(call[0], call[1])(*call[2:])
 
 
-@pytest.mark.parametrize("call", ["get_state", "update_state", "invoke", "prune"])
+@pytest.mark.parametrize("on_a_pool", [False, True])
+def test_a_turn_that_is_begun_beside_a_stream_is_not_lost(make_saver, durability, on_a_pool):
+    memory = InMemoryChatMemory()
+    saver = make_saver(history=memory)
+    graph = in_a_row(first=says("1"), second=says("2"), third=says("3")).compile(saver)
+    stream = graph.stream(message("a"), thread(), durability=durability)
+    with ThreadPoolExecutor(1) as pool:
+
+        def call(*work):
+            return pool.submit(*work).result() if on_a_pool else work[0](*work[1:])
+
+        call(next, stream)
+        returned = texts(call(say, echo_graph(saver), "b")["messages"])
+        assert texts(memory("t").page()) == returned
+        with pytest.raises(ThreadBusyError, match="another run has gone on"):
+            call(list, stream)
+    assert said(graph) == returned
+    assert saver.get_thread("t").status == "finished"
+
+
+@pytest.mark.parametrize("call", ["get_state", "update_state", "prune"])
 def test_the_consumer_of_a_stream_may_use_its_thread(saver, caller, call):
     def react(chunk):
         kept_out.append(is_kept_out(saver))

@@ -41,7 +41,7 @@ def write_one(path):
 
 def newer(path):
     write_one(path)
-    sql(path, "UPDATE nappai_schema SET version = 2")
+    sql(path, "UPDATE nappai_schema SET version = 99")
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def newer(path):
     [
         (lambda path: path.write_text("notes\n" * 100), "not a database"),
         (lambda path: sql(path, "PRAGMA encoding = 'UTF-16'; CREATE TABLE t (a)"), "UTF-8"),
-        (newer, "format 2.*upgrade"),
+        (newer, "format 99.*upgrade"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named_and_left_alone(on_sqlite, path, spoil, cause):
@@ -120,7 +120,7 @@ def test_a_full_database_loses_nothing(on_sqlite, path):
     saver = on_sqlite.saver(path)
     graph = echo_graph(saver)
     say(graph, "one")
-    run(saver._threads.backend._database.query("PRAGMA max_page_count = 1"))
+    run(saver.threads.backend.database.query("PRAGMA max_page_count = 1"))
     with pytest.raises(StorageError, match="disk is full"):
         put(saver, thread("large"), {"text": random.Random(0).randbytes(100_000)})
     assert saver.get_thread("large") is None

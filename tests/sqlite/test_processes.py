@@ -16,7 +16,7 @@ from langchain_core.messages import HumanMessage
 
 from langgraph_nappai import StorageError
 from langgraph_nappai.backends.sqlite import database
-from langgraph_nappai.checkpoint import lease
+from tests.support.faults import shorten_holds
 from tests.support.graphs import echo_graph, said, say, texts, thread
 
 pytestmark = [
@@ -60,7 +60,7 @@ def test_eight_processes_create_one_file_and_take_turns_under_the_lock(saver, me
 
 
 def test_a_lock_is_held_until_its_holder_dies(saver, start, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE", 3)
+    shorten_holds(monkeypatch, 3)
     holding = multiprocessing.get_context("fork").Event()
 
     def hold():
@@ -77,7 +77,8 @@ def test_a_lock_is_held_until_its_holder_dies(saver, start, monkeypatch):
         pass
 
 
-def test_a_process_killed_at_any_moment_loses_no_acknowledged_turn(saver, memory, path, start):
+def test_a_process_killed_at_any_moment_loses_no_acknowledged_turn(saver, memory, path, start, monkeypatch):
+    shorten_holds(monkeypatch, 0.3)
     graph, rng = echo_graph(saver), random.Random(0)
 
     def work(name, pipe):

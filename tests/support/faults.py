@@ -4,7 +4,9 @@ import contextlib
 
 from langgraph_nappai import InMemoryCheckpointer, StorageError
 from langgraph_nappai.backends.stored import hold
+from langgraph_nappai.checkpoint.backend import Position
 from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.mirror import backlog
 
@@ -150,4 +152,24 @@ def outage(memory, lands=False):
     with contextlib.ExitStack() as stack:
         for name in names:
             stack.enter_context(replacing(memory.backend, name, failing))
+        yield
+
+
+def leave_in_index(saver, thread_id, status, age):
+    """As a worker on Cassandra did that died between two writes, so many seconds ago."""
+    from langgraph_nappai.backends.cassandra import index
+
+    then = now() - int(age * 10**6)
+    entry = Position(then, thread_id, index.name_of("", status))
+    run(index.write(saver.threads.backend.database, index.additions([entry], then, 0, 0)))
+
+
+@contextlib.contextmanager
+def cut_off(saver):
+    """No write of a checkpointer gets through, so its holds lapse, as if its worker had died."""
+
+    def refuse(send):
+        raise StorageError("the database cannot be reached")
+
+    with intercepting(saver, refuse):
         yield

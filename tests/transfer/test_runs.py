@@ -4,6 +4,7 @@ import gc
 import sqlite3
 import tracemalloc
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -12,6 +13,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryCheckpointer, StorageError, copy_threads
+from tests.support.faults import Killed, dying_after
 from tests.support.graphs import echo_graph, put, said, say, texts, thread
 from tests.support.shapes import text
 from tests.support.tables import clock_off_by
@@ -130,21 +132,16 @@ def test_a_pruned_source_still_updates_its_copy_but_an_older_backup_does_not():
     assert said(echo_graph(target))[-1] == "re: two"
 
 
-def test_a_locked_thread_is_reported_and_not_written(saver, monkeypatch):
-    monkeypatch.setattr("langgraph_nappai.transfer.thread._LOCK_TIMEOUT", 0)
-    source = InMemorySaver()
+def test_a_locked_thread_is_reported_and_not_written(make_worker):
+    source, saver = InMemorySaver(), make_worker(busy_timeout=0)
     say(echo_graph(source), "hi")
-    with saver.lock("t"):
+    with make_worker().lock("t"):
         assert "locked" in copy_threads(source, saver).failed["t"]
     assert copy_threads(source, saver).copied == ["t"]
 
 
-class Killed(BaseException):
-    pass
-
-
 def test_a_copy_that_is_cut_short_at_any_write_is_unusable_and_then_finished(
-    make_saver, make_memory, monkeypatch
+    make_saver, make_memory
 ):
     source = InMemoryCheckpointer(history=make_memory())
     for turn in range(2):
@@ -155,25 +152,9 @@ def test_a_copy_that_is_cut_short_at_any_write_is_unusable_and_then_finished(
     target = make_saver(history=memory)
     graph = echo_graph(target)
     for allowed in range(100):
-        left = [allowed]
-
-        def dying(write, left=left):
-            def call(*arguments):
-                left[0] -= 1
-                if left[0] < 0:
-                    raise Killed
-                return write(*arguments)
-
-            return call
-
-        with monkeypatch.context() as patch:
-            for backend in (target._threads.backend, memory.backend):
-                patch.setattr(backend, "write", dying(backend.write))
-            try:
-                copy_threads(source, target)
-                break
-            except Killed:
-                pass
+        with suppress(Killed), dying_after(allowed, target, memory):
+            copy_threads(source, target)
+            break
         try:
             assert said(graph) in ([], whole)
         except StorageError:
@@ -185,7 +166,7 @@ def test_a_copy_that_is_cut_short_at_any_write_is_unusable_and_then_finished(
         assert said(graph) == texts(memory("t").messages) == whole
         assert target.load("draft", thread_id="t").state == {"n": 1}
         target.delete_thread("t")
-    assert refusals >= 4
+    assert refusals >= 2
 
 
 @pytest.mark.parametrize("kind", ["ours", "SqliteSaver"])

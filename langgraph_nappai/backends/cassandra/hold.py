@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from langgraph_nappai.backends.cassandra import index, statements
@@ -289,8 +290,11 @@ class CassandraHold(StoredHold):
         if commit.epoch:
             calls += [call_for(owner, row, self.tick()) for row in self._header_rows(commit, 0)]
         old = self._no_longer_current(commit.ledger)
-        yield from index.write(self._database, self._unlisting(old, old_runs - commit.new_runs, at))
-        yield from self._write([], [], calls)
+        # After a copy, what is left of the old thread only takes up room.
+        with suppress(*([StorageError] if commit.has_rows else [])):
+            ended = old_runs - commit.new_runs
+            yield from index.write(self._database, self._unlisting(old, ended, at))
+            yield from self._write([], [], calls)
         return commit.ledger
 
     def _write(

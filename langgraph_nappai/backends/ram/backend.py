@@ -266,7 +266,7 @@ class RamBackend(Backend):
         self._finished.pop(thread.id, None)
         if thread.id not in self.written:
             return
-        if not thread.namespaces:
+        if not (thread.namespaces or thread.header.is_copying):
             self.erase(thread, None)
         elif self._max_threads and thread.header.status in ("finished", None):
             self._finished[thread.id] = None

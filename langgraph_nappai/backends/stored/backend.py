@@ -161,7 +161,7 @@ class StoredBackend(Backend):
         changes: list[Change] = []
         if isinstance(state, SerializedState):
             nonce, data = os.urandom(6).hex(), state.data
-            life = self.ttl and self.ttl + 60  # the chunks are written first, and read last
+            life = self.ttl and 2 * self.ttl + 3  # the chunks are written first, and read last
             for number, start in enumerate(range(BATCH_BYTES, len(data), BATCH_BYTES)):
                 piece = data[start : start + BATCH_BYTES]
                 changes.append(Put(section, f"{nonce}{number:04x}", "", None, piece, life))
