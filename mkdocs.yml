@@ -3,7 +3,7 @@ theme:
   name: readthedocs
   highlightjs: false # it would be fetched from another site
 hooks: [tools/site_files.py]
-watch: [README.md]
+watch: [README.md, CHANGELOG.md]
 markdown_extensions: [tables, pymdownx.superfences]
 validation:
   omitted_files: warn
@@ -31,7 +31,7 @@ nav:
       - docs/production.md
       - docs/backup.md
       - docs/migrating.md
-      - docs/upgrading.md
+      - CHANGELOG.md
       - docs/cli.md
   - Reference:
       - docs/api.md

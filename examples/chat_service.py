@@ -37,9 +37,11 @@ from langgraph_nappai import (
     CassandraCheckpointer,
     CassandraCredential,
     RecentMessagesMiddleware,
+    ResumeError,
     SqliteChatMemory,
     SqliteCheckpointer,
     StorageError,
+    ThreadBusyError,
 )
 
 logger = logging.getLogger("uvicorn.error")
@@ -82,14 +84,15 @@ def refund(order: int, runtime: ToolRuntime) -> str:
 
 def open_storage():
     """Checkpoints go after a quiet week. Transcripts stay until their user is erased."""
-    ttl = timedelta(days=7)
+    # A request that finds its thread busy is refused, as what it has checked would be stale.
+    options = {"ttl": timedelta(days=7), "busy_timeout": 0}
     if os.environ.get("CASSANDRA_CONTACT_POINTS", "").strip():
         credential = CassandraCredential.from_env()
         memory = CassandraChatMemory(credential)
-        return memory, CassandraCheckpointer(credential, history=memory, ttl=ttl)
+        return memory, CassandraCheckpointer(credential, history=memory, **options)
     path = os.environ.get("CHAT_DB", "").strip() or "chat.db"
     memory = SqliteChatMemory(path)
-    return memory, SqliteCheckpointer(path, history=memory, ttl=ttl)
+    return memory, SqliteCheckpointer(path, history=memory, **options)
 
 
 @asynccontextmanager
@@ -116,7 +119,8 @@ def answer_with(status):
 
 
 app.add_exception_handler(ValueError, answer_with(400))  # such as a cursor that was tampered with
-app.add_exception_handler(TimeoutError, answer_with(409))  # another run has kept the lock
+app.add_exception_handler(ThreadBusyError, answer_with(409))
+app.add_exception_handler(ResumeError, answer_with(409))
 
 
 @app.exception_handler(StorageError)
@@ -172,49 +176,55 @@ async def turn(user, chat, message, replaces=None):
     """The events of one turn. Whatever refuses the turn is raised before the first of them."""
     thread_id = thread_id_of(user, chat)
     config = {"configurable": {"thread_id": thread_id, "user_id": user}}
-    async with checkpointer.alock(thread_id) as thread:
-        state = await agent.aget_state(config)
-        types = {known.id: known.type for known in state.values.get("messages", [])}
-        if message.id in types:
-            raise HTTPException(409, "this message was already received")
-        if replaces:
-            before = await checkpointer.aconfig_before(thread_id, replaces)
-            if before is None or types.get(replaces) != "human":
-                raise HTTPException(404, "there is no such message to edit")
-            config["configurable"] |= before["configurable"]
-        elif thread and thread.status != "finished":
-            raise HTTPException(409, f"the last turn is {thread.status}")
-        yield {"accepted": message.id}
-        question = {"messages": [HumanMessage(message.text, id=message.id)]}
-        async for part, _ in agent.astream(
-            question, config, stream_mode="messages", durability="sync"
-        ):
-            if isinstance(part, AIMessageChunk) and part.text:
-                yield {"token": part.text}
-        ended = await checkpointer.aget_thread(thread_id)
-    yield {"status": ended.status}
+    thread = await checkpointer.aget_thread(thread_id)
+    state = await agent.aget_state(config)
+    types = {known.id: known.type for known in state.values.get("messages", [])}
+    if message.id in types:
+        raise HTTPException(409, "this message was already received")
+    if replaces:
+        before = await checkpointer.aconfig_before(thread_id, replaces)
+        if before is None or types.get(replaces) != "human":
+            raise HTTPException(404, "there is no such message to edit")
+        config["configurable"] |= before["configurable"]
+    elif thread and thread.status != "finished":
+        raise HTTPException(409, f"the last turn is {thread.status}")
+
+    question = {"messages": [HumanMessage(message.text, id=message.id)]}
+    run = agent.astream(question, config, stream_mode=["values", "messages"], durability="sync")
+    await anext(run)  # The first state comes once the run has the thread.
+    yield {"accepted": message.id}
+    async for mode, data in run:
+        if mode == "messages" and isinstance(data[0], AIMessageChunk) and data[0].text:
+            yield {"token": data[0].text}
+    yield {"status": (await checkpointer.aget_thread(thread_id)).status}
 
 
 async def stream(events):
     """Send events as JSON Lines. They are made in a task that outlives a client who leaves."""
     queue = asyncio.Queue()
-    queue.put_nowait(await anext(events))
 
     async def produce():
+        is_accepted = False
         try:
             async for event in events:
+                is_accepted = True
                 queue.put_nowait(event)
-        except Exception:
-            logger.exception("a turn failed")
-            queue.put_nowait({"status": "error"})
+        except Exception as error:
+            if is_accepted:
+                logger.exception("a turn failed")
+            queue.put_nowait({"status": "error"} if is_accepted else error)
         queue.put_nowait(None)
 
-    async def lines():
-        while event := await queue.get():
+    async def lines(event):
+        while event:
             yield json.dumps(event) + "\n"
+            event = await queue.get()
 
     runs.create_task(produce())
-    return StreamingResponse(lines(), media_type="application/x-ndjson")
+    first = await queue.get()
+    if isinstance(first, Exception):
+        raise first
+    return StreamingResponse(lines(first), media_type="application/x-ndjson")
 
 
 @app.post("/chats/{chat}/messages")
@@ -259,13 +269,14 @@ class Decision(BaseModel):
 
 @app.post("/approvals/{user}/{chat}", dependencies=STAFF)
 async def decide(user: Name, chat: Name, decision: Decision):
-    async with checkpointer.alock(thread_id_of(user, chat)) as thread:
-        if not thread or (thread.status, thread.updated_at) != ("interrupted", decision.updated_at):
-            raise HTTPException(409, "this request no longer waits for a decision")
-        [asked] = thread.interrupts
-        answer = {"decisions": [{"type": decision.type} for _ in asked.value["action_requests"]]}
-        command = Command(resume={asked.id: answer})
-        state = await agent.ainvoke(command, thread.config, durability="sync")
+    thread = await checkpointer.aget_thread(thread_id_of(user, chat))
+    if not thread or (thread.status, thread.updated_at) != ("interrupted", decision.updated_at):
+        raise HTTPException(409, "this request no longer waits for a decision")
+    [asked] = thread.interrupts
+    answer = {"decisions": [{"type": decision.type} for _ in asked.value["action_requests"]]}
+    state = await agent.ainvoke(
+        Command(resume={asked.id: answer}), thread.config, durability="sync"
+    )
     return {"reply": state["messages"][-1].text}
 
 
@@ -275,10 +286,10 @@ async def take_over(status: Literal["pending", "error"] = "pending"):
     report = {"resumed": [], "failed": []}
     for seen in await checkpointer.alist_threads(status=status, locked=False):
         try:
-            async with checkpointer.alock(seen.thread_id) as now:
-                if now == seen:  # No other worker took it over meanwhile.
-                    await agent.ainvoke(None, now.config, durability="sync")
-                    report["resumed"].append(seen.thread_id)
+            await agent.ainvoke(None, seen.config, durability="sync")
+            report["resumed"].append(seen.thread_id)
+        except (ThreadBusyError, ResumeError):
+            continue  # Another worker was quicker.
         except Exception:
             logger.exception("cannot resume %s", seen.thread_id)
             report["failed"].append(seen.thread_id)

@@ -50,12 +50,10 @@ def surviving_worker(checkpointer, batch):
     for status in ("pending", "interrupted"):
         for thread in checkpointer.list_threads(status=status, filter={"batch": batch}):
             print(f"found a thread that is {status}")
-            # A live run is "pending" too. If every run holds the lock, none is taken over.
-            with checkpointer.lock(thread.thread_id) as now:
-                if now == thread:
-                    answers = {question.id: "yes" for question in thread.interrupts}
-                    resume = Command(resume=answers) if answers else None
-                    graph.invoke(resume, thread.config, durability="sync")
+            answers = {question.id: "yes" for question in thread.interrupts}
+            resume = Command(resume=answers) if answers else None
+            # This waits until the dead worker's hold has lapsed. A live one would keep the thread.
+            graph.invoke(resume, thread.config, durability="sync")
             checkpointer.delete_thread(thread.thread_id)
 
 

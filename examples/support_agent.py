@@ -80,12 +80,10 @@ def approve(checkpointer, config):
         [action] = question.value["action_requests"]
         print("another process finds it waiting for approval:", action["name"], action["args"])
         approval = Command(resume={question.id: {"decisions": [{"type": "approve"}]}})
-        with checkpointer.lock(waiting.thread_id) as now:
-            if now == waiting:  # nobody answered meanwhile
-                try:
-                    agent.invoke(approval, waiting.config)
-                except ConnectionError:
-                    print("approved, but the run failed")
+        try:
+            agent.invoke(approval, waiting.config)
+        except ConnectionError:
+            print("approved, but the run failed")
 
     for failed in checkpointer.list_threads(status="error"):
         print("retrying after:", *failed.errors)

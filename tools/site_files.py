@@ -5,7 +5,14 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 PROJECT = Path(__file__).parents[1]
-PATTERNS = ["README.md", "LICENSE", "docs/*", "examples/**/*.py", "examples/**/*.json"]
+PATTERNS = [
+    "README.md",
+    "CHANGELOG.md",
+    "LICENSE",
+    "docs/*",
+    "examples/**/*.py",
+    "examples/**/*.json",
+]
 
 
 def on_files(files, config):
