@@ -24,8 +24,7 @@ WARM_UP_CHATS = 80
 
 
 def production_turn(chat: SupportChat, number: int, thread_id: str) -> None:
-    with chat.graph.checkpointer.lock(thread_id):
-        chat.turn(number, thread_id, durability="sync")
+    chat.turn(number, thread_id, durability="sync")
 
 
 def run(saver: Saver, turn: Turn, turns: int) -> list[float]:

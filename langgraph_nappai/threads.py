@@ -86,21 +86,11 @@ class Threads:
     ) -> Steps[None]:
         if not run.has_begun:
             return
-        hold, failure = run.hold, run.failure(error)
+        hold = run.hold
         codec = hold.thread.codec(serde)
         try:
-            if run.was_overtaken:
-                pass  # the status is that of the later run
-            elif run.was_refused:
-                hold.change(status=run.status_before)
-            elif run.loop.status == "done" and not failure:
-                hold.change(status="finished" if hold.thread.latest else None, error=None)
-            else:
-                progress = yield from progress_of(codec, hold.thread)
-                status, note = run.final_status(progress, failure), None
-                if status == "error" and not progress.errors:
-                    note = to_note(serde, repr(failure)[:_LONGEST_ERROR])
-                hold.change(status=status, error=note)
+            if not run.was_overtaken:  # or else the status is that of the later run
+                yield from _note_status(codec, run, run.failure(error))
             yield from self._tidy(codec, run)
         except BaseException:
             if self.mirror and not hold.error:  # what it added may be stored all the same
@@ -179,7 +169,7 @@ class Threads:
                 yield from self.upgrade(codec, hold, is_used=True)
 
     def project(self, codec: Codec, hold: Hold) -> Steps[str | None]:
-        """Write the transcript. If that fails, return the id from which it needs the checkpoints."""
+        """Write the transcript. If that fails, return the oldest id that it still needs."""
         if self.mirror is None:
             return None
         yield from self.mirror.project(codec, hold)
@@ -191,3 +181,17 @@ class Threads:
             spare_from = yield from self.project(codec, turn.hold)
             if self._keep_last and not turn.is_inside_run:
                 yield from retention.keep_last(turn.hold, self._keep_last, spare_from)
+
+
+def _note_status(codec: Codec, run: Run, failure: BaseException | None) -> Steps[None]:
+    hold = run.hold
+    if run.was_refused:
+        hold.change(status=run.status_before)
+    elif run.loop.status == "done" and not failure:
+        hold.change(status="finished" if hold.thread.latest else None, error=None)
+    else:
+        progress = yield from progress_of(codec, hold.thread)
+        status, note = run.final_status(progress, failure), None
+        if status == "error" and not progress.errors:
+            note = to_note(codec.serde, repr(failure)[:_LONGEST_ERROR])
+        hold.change(status=status, error=note)

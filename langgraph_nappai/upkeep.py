@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from langgraph_nappai.checkpoint import copying, retention
+from langgraph_nappai.checkpoint.metadata import labels_of
 from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import new_id, now, stay_after
@@ -81,8 +82,8 @@ class SaverWithUpkeep(Saver):
         """Copy a thread's checkpoints and writes to a thread that has none."""
         source = inputs.identifier(source_thread_id, "source_thread_id")
         target = inputs.identifier(target_thread_id, "target_thread_id")
-        turns = self.threads.turns
-        taken = yield from copying.take(turns, source, self.serde, split_serde(self.serde)[1])
+        turns, (_, cipher) = self.threads.turns, split_serde(self.serde)
+        taken = yield from copying.take(turns, source, self.serde, cipher)
 
         def store(turn: Turn) -> Steps[None]:
             hold = turn.hold
@@ -93,7 +94,10 @@ class SaverWithUpkeep(Saver):
             if header.status == "pending":  # the copy has no worker to lose
                 header = header._replace(status="paused")
             indexed = yield from self.threads.backend.indexed_keys()
-            yield from taken._replace(header=header).store(hold, self.serde, indexed)
+            labels = dict.fromkeys(hold.thread.labels) | labels_of(
+                self.serde, taken.metadata, indexed
+            )
+            yield from hold.replace(header, taken.survey, labels, cipher)
             codec = hold.thread.codec(self.serde)
             yield from self.threads.upgrade(codec, hold, is_used=True)
             yield from self.threads.project(codec, hold)

@@ -234,10 +234,6 @@ class Backend(ABC):
         """The thread as it was last read, if that saves a request."""
         return None
 
-    def forget(self, thread_id: str) -> None:
-        """It will not be used soon, so it need not be cached."""
-        return None
-
     @abstractmethod
     def hold(self, thread_id: str, purpose: Purpose) -> Hold:
         """A hold that has yet to be taken."""

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai.checkpoint.backend import Hold
-from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
+from langgraph_nappai.checkpoint.metadata import metadata_of
 from langgraph_nappai.checkpoint.progress import current_header
 from langgraph_nappai.checkpoint.turns import Turns
 from langgraph_nappai.core.errors import OutdatedError
 from langgraph_nappai.core.steps import Steps, retrying
 from langgraph_nappai.format.chunks import Branch, Cipher, Tip, decrypt, encrypt
-from langgraph_nappai.format.codec import split_serde
 from langgraph_nappai.format.records import Entry, Header, Record, Survey, entries_of, values_of
 from langgraph_nappai.format.values import Value
 
@@ -23,11 +21,6 @@ class Snapshot(NamedTuple):
     header: Header
     survey: Survey  # its chunks are loaded, and belong to no other thread
     metadata: dict[str, Any]
-
-    def store(self, hold: Hold, serde: SerializerProtocol, indexed: set[str]) -> Steps[None]:
-        """Put it in the place of a thread's checkpoints and metadata."""
-        labels = dict.fromkeys(hold.thread.labels) | labels_of(serde, self.metadata, indexed)
-        return hold.replace(self.header, self.survey, labels, split_serde(serde)[1])
 
 
 def take(

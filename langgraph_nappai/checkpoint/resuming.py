@@ -18,7 +18,6 @@ from langgraph_nappai.checkpoint import reading
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.progress import Progress, progress_of
 from langgraph_nappai.checkpoint.run import Run
-from langgraph_nappai.checkpoint.status import due_nodes, is_trigger
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import ResumeError
 from langgraph_nappai.core.steps import Steps
@@ -31,7 +30,7 @@ class NothingToResumeError(ResumeError, EmptyInputError):
 
 
 def check(codec: Codec, run: Run, checkpoint_id: str | None) -> Steps[None]:
-    """Refuse a resume that cannot be meant, and settle what becomes of its answer and older ones."""
+    """Refuse a resume that cannot be meant, and settle what becomes of each answer."""
     thread, answer = run.hold.thread, getattr(run.loop.input, "resume", None)
     entry = yield from thread.find(ROOT, checkpoint_id)
     is_only_resume = answer is not None or run.loop.input is None
@@ -138,11 +137,11 @@ def _check_nodes(
     codec: Codec, thread: Thread, ns: str, entry: Entry, nodes: Mapping[str, Any]
 ) -> Steps[None]:
     assert entry.record is not None
-    triggers = {n: v for n, (_, v) in entry.record.channels.items() if v and is_trigger(n)}
+    triggers = {n: v for n, (_, v) in entry.record.channels.items() if v and private.is_trigger(n)}
     yield from thread.load([entry.record.body, *triggers.values()], codec.cipher)
     values = {name: reading.opened(codec, value) for name, value in triggers.items()}
     _refuse_unknown(thread.id, codec.unpack(entry.record.body) | {"channel_values": values}, nodes)
-    due = set(due_nodes(values))
+    due = set(private.due_nodes(values))
     for child in (*entry.children, *thread.header.namespaces):
         caller, _, call = child.rpartition("|")
         name = call.partition(":")[0]
@@ -157,7 +156,7 @@ def _refuse_unknown(
     values = checkpoint["channel_values"]
     # Other savers keep the trigger of a lost node, though the thread has gone on without it.
     updated = checkpoint.get("updated_channels") or values
-    for name in due_nodes({name: values[name] for name in updated if name in values}):
+    for name in private.due_nodes({name: values[name] for name in updated if name in values}):
         if name not in nodes and name != private.INPUT_CHANNEL:
             raise ResumeError(
                 f"thread {thread_id!r} waits at the node {name!r}, which this graph does not have"

@@ -15,7 +15,6 @@ from langgraph.errors import GraphBubbleUp, GraphRecursionError
 from langgraph.types import Command
 
 from langgraph_nappai.checkpoint.progress import Progress
-from langgraph_nappai.checkpoint.status import due_nodes
 from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, running_config, streaming
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import StorageError, ThreadBusyError
@@ -125,7 +124,7 @@ class Run(Turn):
         before, after = self.loop.interrupt_before, self.loop.interrupt_after
         if not (before or after):
             return "pending"
-        due = set(due_nodes(values)) - {private.INPUT_CHANNEL}
+        due = set(private.due_nodes(values)) - {private.INPUT_CHANNEL}
         consumed = (name for name in new_versions if name not in values)
         ran = {n.removeprefix(private.BRANCH_PREFIX) for n in consumed} & self.loop.nodes.keys()
         ran.discard(private.INPUT_CHANNEL)

@@ -1,16 +1,13 @@
-"""A thread's statuses, and what one checkpoint or one task says about them."""
+"""What a caller is told of a thread."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, get_args
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 
-from langgraph_nappai.core import private
 from langgraph_nappai.format.records import Status
 
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -57,38 +54,3 @@ def parse_status(status: str) -> Status:
         if str(status).strip().lower() == known:
             return known
     raise ValueError(f"status must be one of {', '.join(STATUSES)}, not {status!r}")
-
-
-def is_trigger(channel: str) -> bool:
-    """Whether LangGraph uses this channel to start a node."""
-    is_edge = channel.startswith((private.BRANCH_PREFIX, private.JOIN_PREFIX))
-    return is_edge or channel in (private.INPUT_CHANNEL, TASKS)
-
-
-def has_work(values: Mapping[str, Any]) -> bool:
-    """Whether these channel values make a node due."""
-    return any(_starts_node(name, value) for name, value in values.items() if is_trigger(name))
-
-
-def due_nodes(values: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in values.items():
-        if name == TASKS:
-            yield from (send.node for send in value if hasattr(send, "node"))
-        elif is_trigger(name) and _starts_node(name, value):
-            yield name.rpartition(":")[2]
-
-
-def _starts_node(trigger: str, arrived: Any) -> bool:
-    if not trigger.startswith(private.JOIN_PREFIX):
-        return trigger != TASKS or bool(arrived)
-    # `join:a+b:c` starts c once both a and b have arrived.
-    if isinstance(arrived, tuple | list) and arrived and not isinstance(arrived[0], str):
-        arrived = arrived[0]  # a deferred node's barrier also holds a flag
-    awaited = trigger.removeprefix(private.JOIN_PREFIX).rpartition(":")[0]
-    return set("+".join(arrived).split("+")) == set(awaited.split("+"))
-
-
-def how_it_stopped(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
-    """Whether a task failed or paused. Only `progress.py` knows what that means for the thread."""
-    channels = () if task_id == private.NULL_TASK_ID else [channel for channel, _ in writes]
-    return "error" if ERROR in channels else "interrupted" if INTERRUPT in channels else None

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langgraph_nappai.checkpoint import transcript_channel
 from langgraph_nappai.checkpoint.backend import Hold, Thread
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import ancestry
-from langgraph_nappai.checkpoint.status import has_work, how_it_stopped, is_trigger
 from langgraph_nappai.core.clock import now, ticks_of, time_of
 from langgraph_nappai.core.errors import MissingCheckpointError, deleted
+from langgraph_nappai.core.private import NULL_TASK_ID, has_work, is_trigger
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec, refusal
 from langgraph_nappai.format.records import ROOT, Channels, Entry, Place, Record, Status, Writes
@@ -105,6 +106,12 @@ def add_writes(
         entries = [(ns, Entry(id, writes=(added,)))]
         hold.add(thread.header._replace(stamp=stamp), entries, cipher=codec.cipher)
     return added
+
+
+def how_it_stopped(writes: Sequence[tuple[str, Any]], task_id: str) -> Status | None:
+    """Whether a task failed or paused. Only `progress.py` knows what that means for the thread."""
+    channels = () if task_id == NULL_TASK_ID else [channel for channel, _ in writes]
+    return "error" if ERROR in channels else "interrupted" if INTERRUPT in channels else None
 
 
 def refuse_if_deleted(thread: Thread, base: Place | None, is_stored: bool) -> Steps[None]:

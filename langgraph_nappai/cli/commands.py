@@ -62,7 +62,7 @@ def threads(
     status: Annotated[str | None, typer.Option(help=f"One of {', '.join(STATUSES)}.")] = None,
     filters: Filters = None,
     locked: Annotated[
-        bool | None, typer.Option("--locked/--unlocked", help="Whether a worker holds its lock.")
+        bool | None, typer.Option("--locked/--unlocked", help="Whether a run or a lock has it.")
     ] = None,
     expired: Annotated[
         bool, typer.Option("--include-expired", help="Also those with only a transcript left.")

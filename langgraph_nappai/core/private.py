@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, Protocol
 
 from langgraph.checkpoint.base import id as id_generator
 from langgraph.checkpoint.serde import types
+from langgraph.checkpoint.serde.types import TASKS
 
 # The names that LangGraph gives to its own channels and tasks.
 INPUT_CHANNEL = "__start__"
@@ -83,6 +84,35 @@ def _caller(functions: tuple[str, str], module: str) -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
+
+
+def is_trigger(channel: str) -> bool:
+    """Whether LangGraph uses this channel to start a node."""
+    is_edge = channel.startswith((BRANCH_PREFIX, JOIN_PREFIX))
+    return is_edge or channel in (INPUT_CHANNEL, TASKS)
+
+
+def has_work(values: Mapping[str, Any]) -> bool:
+    """Whether these channel values make a node due."""
+    return any(_starts_node(name, value) for name, value in values.items() if is_trigger(name))
+
+
+def due_nodes(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if name == TASKS:
+            yield from (send.node for send in value if hasattr(send, "node"))
+        elif is_trigger(name) and _starts_node(name, value):
+            yield name.rpartition(":")[2]
+
+
+def _starts_node(trigger: str, arrived: Any) -> bool:
+    if not trigger.startswith(JOIN_PREFIX):
+        return trigger != TASKS or bool(arrived)
+    # `join:a+b:c` starts c once both a and b have arrived.
+    if isinstance(arrived, tuple | list) and arrived and not isinstance(arrived[0], str):
+        arrived = arrived[0]  # a deferred node's barrier also holds a flag
+    awaited = trigger.removeprefix(JOIN_PREFIX).rpartition(":")[0]
+    return set("+".join(arrived).split("+")) == set(awaited.split("+"))
 
 
 def advance_checkpoint_ids(ticks: int) -> None:

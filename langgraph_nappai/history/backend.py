@@ -64,8 +64,9 @@ class ChatBackend(ABC):
     def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
         """The marks from one id to another, both included."""
 
-    @abstractmethod
-    def mark(self, session: str, id: UUID) -> Steps[Row | None]: ...
+    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
+        found = yield from self.marks(session, (id, id))
+        return found[0] if found else None
 
     @abstractmethod
     def cleared_at(self, session: str) -> Steps[int]:

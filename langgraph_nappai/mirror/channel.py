@@ -13,7 +13,6 @@ from langgraph_nappai.checkpoint import transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import delta_history, pending_writes, writes_before
-from langgraph_nappai.checkpoint.status import is_trigger
 from langgraph_nappai.checkpoint.writing import PutRequest, next_version
 from langgraph_nappai.core import private
 from langgraph_nappai.core.steps import Steps
@@ -195,7 +194,7 @@ def with_messages(
         if others := {name: counters[name] for name in counters if name != key}:
             metadata[DELTA_COUNTERS] = others
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
-    dropped = [name for name in values if finished and is_trigger(name)]
+    dropped = [name for name in values if finished and private.is_trigger(name)]
     # A deep agent's summary stands for messages by their number, so it outlasts only an append.
     if private.DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
         dropped.append(private.DEEP_AGENT_SUMMARY)

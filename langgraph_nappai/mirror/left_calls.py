@@ -1,4 +1,4 @@
-"""Tool calls that a new message leaves behind. Providers reject a chat in which one has no result."""
+"""Tool calls that a new message leaves behind. Providers reject a call without a result."""
 
 from __future__ import annotations
 

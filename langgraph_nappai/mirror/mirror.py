@@ -18,11 +18,11 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint.backend import Hold, Thread
-from langgraph_nappai.checkpoint.status import has_work
 from langgraph_nappai.checkpoint.turns import Turn, Turns
 from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint
 from langgraph_nappai.core.concurrency import KeyedLock
 from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.core.private import has_work
 from langgraph_nappai.core.steps import DONE, Steps, run, together
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Record

@@ -18,8 +18,7 @@ from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
 from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
 from langgraph_nappai.checkpoint.progress import progress_of
-from langgraph_nappai.checkpoint.status import how_it_stopped
-from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint
+from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint, how_it_stopped
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import ticks_of, time_of

@@ -38,9 +38,7 @@ class ThreadCopy:
             return self._store(taken, turn.hold)
 
         turns = target.threads.turns
-        changed = yield from turns.during(id, "copy", store, turns.busy_timeout)
-        turns.backend.forget(id)
-        return changed
+        return (yield from turns.during(id, "copy", store, turns.busy_timeout))
 
     def _store(self, taken: Snapshot, hold: Hold) -> Steps[bool]:
         thread, transcript = hold.thread, self._transcript
@@ -72,7 +70,7 @@ class ThreadCopy:
         return (yield from self._copy_states())
 
     def _replace(self, taken: Snapshot, hold: Hold, keeps_checkpoints: bool) -> Steps[None]:
-        """The checkpoints go last. Until then readers get the old ones, whatever the transcript has."""
+        """The checkpoints go last. Until then, readers get the old ones."""
         threads, serde = self._target.threads, self._target.serde
         indexed = yield from threads.backend.indexed_keys()
         yield from threads.upgrade(hold.thread.codec(serde), hold, is_used=True)

@@ -60,7 +60,9 @@ MISSES = {
 @pytest.fixture(autouse=True)
 def known_misses(request):
     if measured := MISSES.get(request.node.name):
-        request.applymarker(pytest.mark.xfail(reason=f"takes {measured}", raises=AssertionError))
+        request.applymarker(
+            pytest.mark.xfail(reason=f"takes {measured}", raises=AssertionError, strict=True)
+        )
 
 
 def quick(cases, *chosen):
@@ -88,11 +90,10 @@ def state(shape, saver):
     return ALL[shape](saver)[0].get_state(thread()).values
 
 
-def talk(shape, saver, turns, lock=False, durability="sync"):
+def talk(shape, saver, turns, durability="sync"):
     graph, input_of = ALL[shape](saver)
     for turn in turns:
-        with saver.lock("t") if lock else contextlib.nullcontext():
-            graph.invoke(input_of(turn), thread(), durability=durability)
+        graph.invoke(input_of(turn), thread(), durability=durability)
 
 
 @functools.cache
@@ -200,7 +201,7 @@ def cold_read(on_cassandra, shape, turns, production):
         options["history"] = on_cassandra.memory()
     worker = functools.partial(on_cassandra.saver, on_cassandra.prefix(), **options)
     warm, cold = worker(), worker()
-    talk(shape, warm, range(turns), lock=production)
+    talk(shape, warm, range(turns))
     cold.get_tuple(thread("another"))  # connects
     with watching() as requests:
         values = state(shape, cold)

@@ -77,7 +77,9 @@ def test_a_lock_is_held_until_its_holder_dies(saver, start, monkeypatch):
         pass
 
 
-def test_a_process_killed_at_any_moment_loses_no_acknowledged_turn(saver, memory, path, start, monkeypatch):
+def test_a_process_killed_at_any_moment_loses_no_acknowledged_turn(
+    saver, memory, path, start, monkeypatch
+):
     shorten_holds(monkeypatch, 0.3)
     graph, rng = echo_graph(saver), random.Random(0)
 

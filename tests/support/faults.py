@@ -3,14 +3,14 @@
 import contextlib
 
 from langgraph_nappai import InMemoryCheckpointer, StorageError
-from langgraph_nappai.backends.stored import hold
+from langgraph_nappai.backends.stored import claims, hold
 from langgraph_nappai.checkpoint.backend import Position
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.mirror import backlog
 
-LEASE = hold.LEASE
+LEASE = claims.LEASE
 
 
 class Killed(BaseException):
@@ -19,7 +19,7 @@ class Killed(BaseException):
 
 def shorten_holds(monkeypatch, seconds):
     """A holder that stops renewing can be taken over after this long."""
-    (monkeypatch.setattr if monkeypatch else setattr)(hold, "LEASE", seconds)
+    (monkeypatch.setattr if monkeypatch else setattr)(claims, "LEASE", seconds)
 
 
 def postpone_commits(monkeypatch):
@@ -39,7 +39,8 @@ def drop_at_once(monkeypatch, count):
 
 def forget(saver, thread_id="t"):
     """The next call knows nothing of the thread, as in a new worker."""
-    saver.threads.backend.forget(thread_id)
+    if not isinstance(saver, InMemoryCheckpointer):
+        saver.threads.backend.cache.discard(thread_id)
 
 
 @contextlib.contextmanager

@@ -121,7 +121,12 @@ def serve():
                         credential, None, f"{prefix}_chat"
                     )
                     options = {"history": stack.enter_context(memory), "ttl": 86400}
-                saver = langgraph_nappai.CassandraCheckpointer(credential, None, prefix, **options)
+                if prefix.endswith(".db"):
+                    saver = langgraph_nappai.SqliteCheckpointer(prefix)
+                else:
+                    saver = langgraph_nappai.CassandraCheckpointer(
+                        credential, None, prefix, **options
+                    )
                 workers[name] = Worker(stack.enter_context(saver))
             try:
                 answer = {"result": getattr(workers[name], method)(*arguments)}

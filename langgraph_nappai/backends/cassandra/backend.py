@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from langgraph_nappai.backends.cassandra import index, statements, thread_list
@@ -24,7 +23,8 @@ from langgraph_nappai.backends.stored.backend import (
     COMPLETE,
     StoredBackend,
 )
-from langgraph_nappai.backends.stored.hold import label_row, labels_life, new_tag
+from langgraph_nappai.backends.stored.claims import new_tag
+from langgraph_nappai.backends.stored.hold import label_row, labels_life
 from langgraph_nappai.backends.stored.legacy import KEPT
 from langgraph_nappai.backends.stored.rows import Change, Listing, Row
 from langgraph_nappai.backends.stored.thread import StoredThread
@@ -148,10 +148,7 @@ class CassandraBackend(StoredBackend):
         if not position.found_in or (listing and listing.stamp // SECOND == second):
             return True
         if position.stamp < now() - SETTLED:  # its worker died between two writes
-            with suppress(
-                StorageError
-            ):  # the listing is right without it, and a role may only read
-                yield from index.write(self.database, index.removals([position], now() - SETTLED))
+            yield from index.tidy(self.database, index.removals([position], now() - SETTLED))
         return not listing or listing.stamp // SECOND < second
 
     def write(self, owner: str, changes: Iterable[Change], at: int) -> Steps[None]:

@@ -33,7 +33,6 @@ STAMPS = (
 )
 MARKS = _READ.format("{marks}") + ">= ? AND row_id <= ?"
 OLDEST = _READ.format("{messages}") + ">= ? ORDER BY row_id ASC LIMIT 1"
-MARK = _READ.format("{marks}") + "= ?"
 PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
 DELETE_ROWS, DELETE_MARKS = (_DELETE.format(table) for table in ("{messages}", "{marks}"))
 SESSIONS = "SELECT DISTINCT partition_id FROM {messages}"
@@ -41,7 +40,7 @@ TABLE = (
     "SELECT id, default_time_to_live FROM system_schema.tables "
     "WHERE keyspace_name = ? AND table_name = ?"
 )
-_READS = (ROWS, OLDEST, STAMPS, MARKS, MARK, SESSIONS, TABLE)
+_READS = (ROWS, OLDEST, STAMPS, MARKS, SESSIONS, TABLE)
 _STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
@@ -83,10 +82,6 @@ class CassandraChatBackend(ChatBackend):
 
     def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
         return self._read(MARKS, session, *between)
-
-    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
-        found = yield from self._read(MARK, session, id)
-        return found[0] if found else None
 
     def cleared_at(self, session: str) -> Steps[int]:
         mark = yield from self.mark(session, _BEGINNING)

@@ -17,18 +17,12 @@ from typing import TYPE_CHECKING
 from langgraph_nappai.backends.cassandra import index, statements
 from langgraph_nappai.backends.cassandra.connection.database import Call, size_of
 from langgraph_nappai.backends.cassandra.index import SECOND
+from langgraph_nappai.backends.cassandra.listing import Lister, next_listing, scopes_of
 from langgraph_nappai.backends.cassandra.statements import call_for
-from langgraph_nappai.backends.stored import hold as stored
+from langgraph_nappai.backends.stored import claims
 from langgraph_nappai.backends.stored import rows as layout
-from langgraph_nappai.backends.stored.backend import ALL_THREADS, run_name
-from langgraph_nappai.backends.stored.hold import (
-    Commit,
-    StoredHold,
-    label_row,
-    labels_life,
-    new_tag,
-)
-from langgraph_nappai.backends.stored.legacy import KEPT
+from langgraph_nappai.backends.stored.claims import new_tag
+from langgraph_nappai.backends.stored.hold import Commit, StoredHold, labels_life, state_row
 from langgraph_nappai.backends.stored.rows import (
     CHECKPOINTS,
     CHUNKS,
@@ -38,17 +32,15 @@ from langgraph_nappai.backends.stored.rows import (
     Claim,
     Delete,
     Ledger,
-    Listing,
     Put,
 )
-from langgraph_nappai.backends.stored.thread import StoredThread
-from langgraph_nappai.checkpoint.backend import LAST_ID, LONG, Position, Purpose, relabelled
+from langgraph_nappai.backends.stored.thread import StoredThread, sections_of
+from langgraph_nappai.checkpoint.backend import LAST_ID, LONG, Purpose, relabelled
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.errors import ThreadDeletedError, UnreadableError
+from langgraph_nappai.core.errors import StorageError, ThreadDeletedError, UnreadableError
 from langgraph_nappai.core.steps import Steps, sleep, together
 from langgraph_nappai.format.layout import MARKER_LIFE, in_batches
-from langgraph_nappai.format.records import Header, runs_of, tips_of, values_of
+from langgraph_nappai.format.records import runs_of
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.cassandra.backend import CassandraBackend
@@ -90,8 +82,7 @@ class CassandraHold(StoredHold):
         self._clock = self._claim_at = 0
         self._claimed = self._verified = self._rows_seen = _Moment()
         self._may_have_lapsed = False
-        self._entered: list[Position] = []  # in the index; all but the current ones go at the end
-        self._entered_runs: set[str] = set()
+        self._lister = Lister(thread_id)
 
     def tick(self) -> int:
         with self.thread.guard:
@@ -104,13 +95,10 @@ class CassandraHold(StoredHold):
     def _settled(self) -> None:
         self._backend.free_claim(self._thread_id, self._id)
 
-    def _mark(self, tag: str | None) -> str | None:
-        return tag
+    def _renewed(self, ledger: Ledger) -> Ledger:
+        return super()._renewed(ledger)._replace(generation=new_tag())
 
-    def _new_generation(self) -> str:
-        return new_tag()
-
-    def _checked(self, row: Put) -> Put:
+    def _fitted(self, row: Put) -> Put:
         if len(row.id) > inputs.LONGEST_KEY // 4:
             inputs.check_key(row.id, "checkpoint_id")
         if len(row.section) > _LONGEST_SECTION:
@@ -125,13 +113,13 @@ class CassandraHold(StoredHold):
         sent, self._claim_at = _Moment(), self._backend.claim_time()
         yield from self._database.write([call_for(self._owner, claim, self._claim_at)])
         if self._is_taken:  # the server counts a lease in whole seconds
-            self._may_have_lapsed |= self._claimed.age > stored.LEASE - 1
+            self._may_have_lapsed |= self._claimed.age > claims.LEASE - 1
         else:
             self._verified = self._rows_seen = sent
         self._claimed = sent
 
-    def _take_over(self, thread: StoredThread, claims: list[Claim]) -> Steps[None]:
-        voids = dict.fromkeys((claim.tag for claim in claims), thread.header.stamp)
+    def _take_over(self, thread: StoredThread, lapsed: list[Claim]) -> Steps[None]:
+        voids = dict.fromkeys((claim.tag for claim in lapsed), thread.header.stamp)
         if thread.header.is_legacy:  # whatever bears a tag is later than the last write
             voids = dict.fromkeys(voids, 0)
         ledger = thread.ledger._replace(
@@ -142,11 +130,11 @@ class CassandraHold(StoredHold):
         if not has_rows and thread.header.kept_for is None:
             life = MARKER_LIFE
         # Each of them may itself have been taking the thread over, and gone this far ahead.
-        at = max(self._claim_at, thread.last_at) + _AHEAD * len(claims)
-        calls = [call_for(self._owner, stored.state_row(thread.header, ledger, life), at)]
+        at = max(self._claim_at, thread.last_at) + _AHEAD * len(lapsed)
+        calls = [call_for(self._owner, state_row(thread.header, ledger, life), at)]
         calls += [
             call_for(self._owner, Delete(CHECKPOINTS, CLAIMS, claim.id), claim.at + 1)
-            for claim in claims
+            for claim in lapsed
         ]
         return self._database.write(calls)
 
@@ -154,11 +142,8 @@ class CassandraHold(StoredHold):
         if not self._is_released:
             yield from self._write_claim(self._own_claim())
             yield from self._check()
-        if (
-            self._stored.stamp
-            and self._needs_renewal(self.thread.ledger)
-            and self.purpose != "lock"
-        ):
+        is_in_use = self._stored.stamp and self.purpose != "lock"
+        if is_in_use and self._needs_renewal(self.thread.ledger):
             with self.thread.guard:
                 self._note_addition()
 
@@ -166,8 +151,8 @@ class CassandraHold(StoredHold):
         """`update_thread` may have changed a scope, unaware of where this has moved the thread."""
         while True:
             self._take_labels((yield from self._check()))
-            listing = self.thread.ledger.listing
-            if self._stored.is_legacy or not listing or listing.scopes == self._scopes():
+            listing, scopes = self.thread.ledger.listing, scopes_of(self.thread.labels.values())
+            if self._stored.is_legacy or not listing or listing.scopes == scopes:
                 return
             if not has_just_sent and self._is_confirmed:
                 return
@@ -190,9 +175,9 @@ class CassandraHold(StoredHold):
             has_changed = found.ledger.holder not in (thread.ledger.holder, self._tag)
             has_changed |= found.epoch not in (None, thread.epoch)
             # While the claim had lapsed, any other may have been the one that took the thread.
-            is_in_doubt = self._may_have_lapsed and not all(claim.is_live for claim in others)
+            is_unsure = self._may_have_lapsed and not all(claim.is_live for claim in others)
             is_void = self._tag in found.ledger.voids
-            if is_void or is_evicted or is_in_doubt or (has_changed and not self._is_clearing):
+            if is_void or is_evicted or is_unsure or (has_changed and not self._is_clearing):
                 raise self._lost(found)
             if not (own and own.is_live):
                 yield from self._write_claim(self._own_claim())
@@ -209,7 +194,7 @@ class CassandraHold(StoredHold):
             yield from self.confirm()
 
     def _release(self) -> Steps[None]:
-        if not self._has_failed and (self.purpose == "lock" or not self._is_confirmed):
+        if not self._is_in_doubt and (self.purpose == "lock" or not self._is_confirmed):
             yield from self._confirm()
         yield from super()._release()
 
@@ -217,36 +202,35 @@ class CassandraHold(StoredHold):
         return self._write([], self._leaving(self.thread.ledger))
 
     def _let_go(self) -> Steps[None]:
-        if self.error is None:
+        if self.error is None:  # a write may be on its way, so the next holder must take over
             return (yield from self._write_claim(self._claim(self._tag, -1)))
-        if isinstance(self.error, ThreadDeletedError):  # the delete may not have seen these
-            yield from index.write(
-                self._database, self._unlisting(self._entered, self._entered_runs)
-            )
+        if isinstance(self.error, ThreadDeletedError):  # the delete may not have seen its entries
+            lister, at = self._lister, self._index_time()
+            calls = [*lister.leaving_runs(lister.runs, at), *lister.leaving_all_but(None, at)]
+            yield from index.write(self._database, calls)
         yield from super()._let_go()
 
     def _send(self, commit: Commit, releasing: bool) -> Steps[Ledger]:
         if commit.clears:
             return (yield from self._send_anew(commit))
-        if self._claimed.age > stored.LEASE - 1:
+        if self._claimed.age > claims.LEASE - 1:
             yield from self._check()
-        renews = self._needs_renewal(commit.ledger)
-        if renews:
+        if renews := self._needs_renewal(commit.ledger):
             commit = yield from self._renew_rows(commit)
-        commit = yield from self._enter(commit, renews)
+        commit = yield from self._enter(commit, must_move=renews or self._stored.is_legacy)
         life, at = row_life(commit.ledger.ttl), self.tick()
-        rows = [row._replace(life=life) if isinstance(row, Put) else row for row in commit.changes]
         header_rows = self._header_rows(commit, life, renews)
-        calls = [call_for(self._owner, row, at) for row in rows]
-        last = [call_for(self._owner, row, at) for row in header_rows]
-        labels = self._label_calls(commit, renews, at)
-        last += [call for _, _, call in labels] + self._summary(commit, at, renews)
-        others = self._unlisting([], commit.ended_runs)
+        timed = [(row, at) for row in header_rows]
+        for row in self._label_rows(commit, life, renews):
+            # Just above the label that was seen, so that a later `update_thread` stands.
+            seen = self.thread.rows.get(row.part or "")
+            timed.append((row, seen.at + 1 if seen else at))
+        last = [call_for(self._owner, *one) for one in timed] + self._summary(commit, at, renews)
+        others = self._lister.leaving_runs(commit.ended_runs, self._index_time())
         if releasing:
             others += self._leaving(commit.ledger)
-        yield from self._write(calls, others, last)
-        self._note_rows(header_rows, at)
-        for row, written_at, _ in labels:
+        yield from self._write(self._calls(commit, at), others, last)
+        for row, written_at in timed:
             self._note_rows([row], written_at)
         if any(row.part == layout.BORN for row in header_rows):
             self._rows_seen = _Moment()
@@ -254,48 +238,50 @@ class CassandraHold(StoredHold):
 
     def _send_anew(self, commit: Commit) -> Steps[Ledger]:
         """Write the new rows as another generation, switch to that, and then remove the old."""
-        thread, owner = self.thread, self._owner
-        try:
+        thread, life = self.thread, row_life(commit.ledger.ttl)
+        old_runs: set[str] = set()
+        with suppress(UnreadableError):
             old_runs = runs_of((yield from thread.detached().survey()))
-        except UnreadableError:
-            old_runs = set()
         before, at = self.tick(), self.tick()
-        ledger = commit.ledger._replace(generation=commit.ledger.generation or new_tag())
-        if not commit.has_rows:
-            ledger = ledger._replace(generation=new_tag())
-        commit = yield from self._enter(commit._replace(ledger=ledger), False)
-        life = row_life(ledger.ttl)
-        rows = [row._replace(life=life) for row in commit.changes if isinstance(row, Put)]
-        switch = self._header_rows(commit._replace(epoch=None), life, True)
-        switch += [label_row(*one) for one in self._labels_with_life(commit._replace(epoch=None))]
-        is_empty = not commit.has_rows and commit.header == Header()
-        if is_empty:
-            switch = [stored.state_row(Header(), commit.ledger, MARKER_LIFE)]
-        if commit.has_rows or layout.BORN in thread.rows or not is_empty:
-            last = [call_for(owner, row, at) for row in switch] + self._summary(commit, at, True)
-            yield from self._write([call_for(owner, row, at) for row in rows], [], last)
+        commit = yield from self._enter(commit, must_move=True)
+        if commit.is_empty:
+            switch: list[Change] = [state_row(commit.header, commit.ledger, MARKER_LIFE)]
+        else:
+            switch = self._header_rows(commit, life, True) + self._label_rows(commit, life)
+        if layout.BORN in thread.rows or not commit.is_empty:
+            last = [call_for(self._owner, row, at) for row in switch]
+            yield from self._write(self._calls(commit, at), [], last + self._summary(commit, at))
             yield from self._check()
         if commit.epoch:
             self._clock = max(at, (yield from self._backend.states_written_at(thread.id))) + _AHEAD
-        if is_empty:
-            before = self.tick()
+        if commit.is_empty:
+            before, switch = self.tick(), []
+        at, lister = max(at, thread.last_at), self._lister
+        entries = lister.leaving_runs(old_runs - commit.new_runs, at)
+        entries += lister.leaving_all_but(commit.ledger.listing, at)
+        # After a copy, what is left of the old thread only takes up room.
+        with suppress(*([StorageError] if commit.has_rows else [])):
+            yield from index.write(self._database, entries)
+            yield from self._database.write(self._clearing(commit, before, switch))
+        return commit.ledger
+
+    def _clearing(self, commit: Commit, before: int, kept: list[Change]) -> list[Call]:
+        """Removes the rows that were written `before`, and after a delete leaves its mark."""
+        owner = self._owner
         top, end = (HEADER, HEADER) if commit.epoch else (LAST_ID, layout.STATES)
-        removals: list[Change] = [Delete(CHECKPOINTS, top, and_below=True)]
-        kept = {row.part for row in switch if not is_empty} | {layout.EPOCH}
-        removals += [
-            Delete(CHECKPOINTS, HEADER, part) for part in {*thread.rows, layout.STATE} - kept
-        ]
+        parts = {*self.thread.rows, layout.STATE} - {layout.EPOCH, *(row.part for row in kept)}
+        removals = [Delete(CHECKPOINTS, HEADER, part) for part in parts]
+        removals.append(Delete(CHECKPOINTS, top, and_below=True))
         calls = [call_for(owner, removal, before + 1) for removal in removals]
         calls.append((statements.DELETE_BETWEEN, (before, owner, CHECKPOINTS, end)))
         if commit.epoch:
             calls += [call_for(owner, row, self.tick()) for row in self._header_rows(commit, 0)]
-        old = self._no_longer_current(commit.ledger)
-        # After a copy, what is left of the old thread only takes up room.
-        with suppress(*([StorageError] if commit.has_rows else [])):
-            ended = old_runs - commit.new_runs
-            yield from index.write(self._database, self._unlisting(old, ended, at))
-            yield from self._write([], [], calls)
-        return commit.ledger
+        return calls
+
+    def _calls(self, commit: Commit, at: int) -> list[Call]:
+        life = row_life(commit.ledger.ttl)
+        rows = (row._replace(life=life) if isinstance(row, Put) else row for row in commit.changes)
+        return [call_for(self._owner, row, at) for row in rows]
 
     def _write(
         self, rows: list[Call], others: list[Call], last: Iterable[Call] = ()
@@ -314,25 +300,12 @@ class CassandraHold(StoredHold):
         yield from index.write(self._database, others)
 
     def _leaving(self, ledger: Ledger) -> list[Call]:
-        claim = Delete(CHECKPOINTS, CLAIMS, self._id)
         self._stop()  # so that no renewal follows
-        calls = self._unlisting(self._no_longer_current(ledger), set())
-        return [*calls, call_for(self._owner, claim, self._backend.claim_time() + 1)]
+        calls = self._lister.leaving_all_but(ledger.listing, self._index_time())
+        return [*calls, call_for(self._owner, self._no_claim(), self._backend.claim_time() + 1)]
 
-    def _label_calls(self, commit: Commit, renews: bool, at: int) -> list[tuple[Change, int, Call]]:
-        """Just above the label that was seen, so that a later `update_thread` stands."""
-        found = []
-        for part, label, life in self._labels_with_life(commit, renews):
-            seen = self.thread.rows.get(layout.LABEL + part)
-            row, when = label_row(part, label, life), seen.at + 1 if seen else at
-            found.append((row, when, call_for(self._owner, row, when)))
-        return found
-
-    def _labels_with_life(self, commit: Commit, renews: bool = False):  # type: ignore[no-untyped-def]
-        life = labels_life(commit.header, row_life(commit.ledger.ttl), commit.has_rows)
-        return [(part, label, life) for part, label in self._label_changes(commit, renews).items()]
-
-    def _summary(self, commit: Commit, at: int, renews: bool) -> list[Call]:
+    def _summary(self, commit: Commit, at: int, renews: bool = False) -> list[Call]:
+        """The thread's row in the table of threads."""
         header = commit.header
         if not (commit.is_write or renews) or (header.is_legacy and commit.has_rows):
             return []
@@ -342,67 +315,19 @@ class CassandraHold(StoredHold):
         life = math.ceil(row_life(commit.ledger.ttl))
         return [(statements.PUT_SUMMARY, (at, life, summary, self._owner))]
 
-    def _scopes(self) -> list[str]:
-        return sorted(label.scope for label in self.thread.labels.values() if label.scope)
-
-    def _enter(self, commit: Commit, renews: bool) -> Steps[Commit]:
-        """Entries go into the index before what they announce, and leave it afterwards."""
-        header, old = commit.header, commit.ledger.listing
-        labels = relabelled(self.thread.labels, commit.labels).values()
-        scopes = sorted(label.scope for label in labels if label.scope)
-        if header.is_legacy and old:
-            scopes = sorted({*scopes, *old.scopes})
-        kinds: list[str] = [header.status] if header.status else []
-        kinds += [KEPT] if header.kept_for is not None or not header.status else []
-        new: Listing | None = Listing(
-            max(header.stamp or now(), old.stamp + 1 if old else 0), scopes, kinds
-        )
-        if not commit.has_rows and header == Header():
-            new = None
-        elif header.is_legacy and commit.has_rows:
-            new = old
-        elif old and not (commit.clears or renews or self._stored.is_legacy):
-            is_relabelled = old.scopes != scopes or any(
-                one and one.scope for one in commit.labels.values()
-            )
-            has_moved = old.kinds != kinds or header.stamp > old.stamp
-            is_under_way = header.status == "pending" and old.kinds[0] != KEPT
-            keeps_kept = (KEPT in kinds) == (KEPT in old.kinds)
-            if not is_relabelled and keeps_kept and (is_under_way or not has_moved):
-                new = old
-        life, at = row_life(commit.ledger.ttl), self._index_time()
-        calls: list[Call] = [
-            (index.PUT, (at, math.ceil(life), run_name(id), self._thread_id, ""))
-            for id in commit.new_runs
-        ]
-        self._entered_runs |= commit.new_runs
-        if old and new != old:
-            self._entered += index.entries(
-                self._thread_id, old, {ALL_THREADS, *old.scopes, *self._scopes()}
-            )
-        if new and new != old:
-            entries = index.entries(self._thread_id, new, [ALL_THREADS, *scopes])
-            self._entered += entries
-            calls += index.additions(entries, at, life, labels_life(header, life, commit.has_rows))
+    def _enter(self, commit: Commit, must_move: bool) -> Steps[Commit]:
+        labels, life = self.thread.labels, row_life(commit.ledger.ttl)
+        new = next_listing(commit, scopes_of(relabelled(labels, commit.labels).values()), must_move)
+        scopes = scopes_of(labels.values())
+        calls = self._lister.entering(commit, new, scopes, self._index_time(), life)
         yield from index.write(self._database, calls)
         return commit._replace(ledger=commit.ledger._replace(listing=new))
 
     def _index_time(self) -> int:
         return max(self.tick(), self.thread.last_at)
 
-    def _no_longer_current(self, ledger: Ledger) -> list[Position]:
-        listing = ledger.listing
-        scopes = [ALL_THREADS, *listing.scopes] if listing else []
-        current = index.entries(self._thread_id, listing, scopes) if listing else []
-        return index.other_rows(self._entered, current)
-
-    def _unlisting(self, entries: list[Position], runs: set[str], at: int = 0) -> list[Call]:
-        at = max(at, self.thread.last_at) if at else self._index_time()
-        calls = [(index.DROP_MEMBER, (at, run_name(id), self._thread_id)) for id in runs]
-        return [*calls, *index.removals(entries, at)]
-
     def _needs_renewal(self, ledger: Ledger) -> bool:
-        """Whether the thread's oldest row could expire before the thread does, or after it should."""
+        """Whether its oldest row could expire before the thread does, or later than it should."""
         born, life = self.thread.rows.get(layout.BORN), row_life(ledger.ttl)
         if born is None or not (born.life or life):
             return False
@@ -412,9 +337,8 @@ class CassandraHold(StoredHold):
     def _renew_rows(self, commit: Commit) -> Steps[Commit]:
         survey = yield from self.thread.detached().survey()
         with self.thread.guard:
-            chains = {branch.chain for branch in self.thread.shareable}
-        chains |= {tip.chain for tip in tips_of(values_of(survey))}
-        sections = [*(CHUNKS + chain for chain in chains), *(CHECKPOINTS + ns for ns in survey)]
+            sections = {CHUNKS + branch.chain for branch in self.thread.shareable}
+        sections |= sections_of(survey)
         life = row_life(commit.ledger.ttl)
         yield from together((self._renew_section(section, life) for section in sections), 4)
         return commit._replace(new_runs=(commit.new_runs | runs_of(survey)) - commit.ended_runs)

@@ -1,7 +1,7 @@
 """The index of threads, which is read newest first, a page at a time.
 
 A thread has an entry for each *scope* that it is in, which are all threads and each value of an
-indexed key. The index may name too many threads, never too few.
+indexed key.
 
 A thread moves to the top at every turn, which would leave a tombstone each time. So an entry's key
 has only the second of its stamp, and the microseconds are those of its write time: moves within a
@@ -73,11 +73,9 @@ def _is_split(name: str) -> bool:
 
 
 def _key(entry: Position) -> tuple[str, str, str]:
-    name = (
-        f"{entry.found_in}:{_member(entry.stamp, _HOUR)}"
-        if _is_split(entry.found_in)
-        else entry.found_in
-    )
+    name = entry.found_in
+    if _is_split(name):
+        name += f":{_member(entry.stamp, _HOUR)}"
     return name, _member(entry.stamp), entry.thread_id
 
 
@@ -138,9 +136,7 @@ def page(
         if len(found) < limit and (before is None or after != _member(before.stamp + _HOUR, _HOUR)):
             used = {_key(entry)[0] for entry in more}
             empty = [r for r in rows if f"{r[0]}:{r[1]}" not in used and r[3] < now() - SETTLED]
-            yield from _tidy(
-                database, [(DROP, (at, name, hour, "")) for name, hour, _, at in empty]
-            )
+            yield from tidy(database, [(DROP, (at, name, hour, "")) for name, hour, _, at in empty])
         if len(hours) < count:
             break
         after = hours[-1]
@@ -156,7 +152,7 @@ def _page(
     keys, first, warnings = list(partitions), _member(before.stamp) if before else "", list[str]()
     rows = yield from database.query(_AFTER, keys, first, min(limit + 1, ALL), warnings=warnings)
     if any(map(about_tombstones, warnings)):
-        yield from _tidy(database, _gaps(keys, first, rows, limit))
+        yield from tidy(database, _gaps(keys, first, rows, limit))
     members = sorted(row[1] for row in rows)
     last = members[limit - 1] if len(members) > limit else LAST
     rows = [row for row in rows if row[1] <= last]
@@ -180,6 +176,6 @@ def _gaps(keys: list[str], first: str, rows: Rows, limit: int) -> list[Call]:
     return gaps
 
 
-def _tidy(database: Database, deletes: list[Call]) -> Steps[None]:
+def tidy(database: Database, deletes: list[Call]) -> Steps[None]:
     with suppress(StorageError):  # the listing is right without it, and a role may only read
         yield from together(database.write([call]) for call in deletes)

@@ -65,15 +65,8 @@ def call_for(owner: str, change: Change, at: int) -> Call:
     if isinstance(change, Put):
         cql, key = located(owner, PUT)
         cells = (UNSET_VALUE if cell is None else cell for cell in (change.note, change.body))
-        return cql, (
-            at,
-            math.ceil(change.life),
-            *cells,
-            key,
-            change.section,
-            change.id,
-            change.part,
-        )
+        place = key, change.section, change.id, change.part
+        return cql, (at, math.ceil(change.life), *cells, *place)
     where = [one for one in (change.section, change.id, change.part) if one is not None]
     forms = (DELETE_SECTION, DELETE_UP_TO if change.and_below else DELETE_ID, DELETE_PART)
     cql, key = located(owner, forms[len(where) - 1])

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
@@ -52,7 +52,8 @@ class RamThread(Thread):
 
     def __init__(self, id: str, survey: Survey | None = None) -> None:
         super().__init__(id)
-        self.namespaces = {ns: Entries(entries) for ns, entries in (survey or {}).items()}
+        self.namespaces: dict[str, Entries] = defaultdict(Entries)
+        self.namespaces.update((ns, Entries(entries)) for ns, entries in (survey or {}).items())
         self.latest = self.namespaces[ROOT].latest() if survey else None
         self.run_ids = runs_of(survey) if survey else set()
         self.lists: list[ListName] = []
@@ -103,9 +104,7 @@ class RamHold(Hold):
             if header.stamp != thread.header.stamp or self._id not in backend.written:
                 backend.note_write(thread)
             for ns, entry in entries:
-                (thread.namespaces.get(ns) or thread.namespaces.setdefault(ns, Entries())).add(
-                    entry
-                )
+                thread.namespaces[ns].add(entry)
                 if ns == ROOT:
                     thread.latest = thread.namespaces[ROOT].latest()
                 if entry.record and entry.record.run_id:
@@ -277,10 +276,8 @@ class RamBackend(Backend):
             del listed[bisect_left(listed, thread.position)]
             if not listed:
                 del self._lists[name]
-        scopes = (
-            [] if is_gone else ["", *(one.scope for one in thread.labels.values() if one.scope)]
-        )
-        thread.lists = [(scope, thread.header.status) for scope in scopes]
+        scopes = ["", *(one.scope for one in thread.labels.values() if one.scope)]
+        thread.lists = [] if is_gone else [(scope, thread.header.status) for scope in scopes]
         thread.position = Position(thread.header.stamp, thread.id)
         for name in thread.lists:
             insort(self._lists.setdefault(name, []), thread.position)
@@ -334,8 +331,9 @@ class RamBackend(Backend):
             counts = Counter(self._threads[id].header.status or "pending" for id in self.written)
             shown = ", ".join(f"{counts[status]} {status}" for status in STATUSES)
             raise ThreadLimitError(
-                f"max_threads={self._max_threads} is reached and no thread can be dropped ({shown}). "
-                "Only a finished thread whose transcript is stored can: resume or delete some."
+                f"max_threads={self._max_threads} is reached and no thread can be dropped "
+                f"({shown}). Only a finished thread whose transcript is stored can: "
+                "resume or delete some."
             )
         logger.info("max_threads is reached: dropped thread %r", victim)
         self._erase_states(victim)

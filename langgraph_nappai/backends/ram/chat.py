@@ -98,10 +98,6 @@ class RamChatBackend(ChatBackend):
             end = bisect_right(ids, _order(between[1]), key=_order)
             return ready([marks[id] for id in reversed(ids[start:end])])
 
-    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
-        with self._guard:
-            return ready(self._marks.get(session, id))
-
     def cleared_at(self, session: str) -> Steps[int]:
         return ready(0)
 

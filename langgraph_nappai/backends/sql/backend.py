@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from langgraph_nappai.backends.sql.statements import NO_CHECKPOINTS, UNKNOWN, Statements
+from langgraph_nappai.backends.sql.statements import (
+    NO_CHECKPOINTS,
+    ROWS_PER_STATEMENT,
+    UNKNOWN,
+    Statements,
+)
 from langgraph_nappai.backends.stored import rows as layout
 from langgraph_nappai.backends.stored.backend import COMPLETE, StoredBackend, run_name
 from langgraph_nappai.backends.stored.hold import Commit, StoredHold, label_row, labels_life
@@ -16,11 +21,9 @@ from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import Steps
-from langgraph_nappai.format.records import Header, Label
+from langgraph_nappai.format.records import Label
 
 Statement = tuple[str, Sequence[object]]
-
-_ROWS_PER_STATEMENT = 50
 
 
 class Connection(Protocol):
@@ -45,7 +48,7 @@ class SqlBackend(StoredBackend):
         self.sql = sql
 
     def hold(self, thread_id: str, purpose: Purpose) -> Hold:
-        if self.cache.get(thread_id) is None:
+        if self.cache.get(thread_id) is None:  # or else it has passed already
             inputs.check_key(thread_id, "thread_id")
         return SqlHold(self, thread_id, purpose)
 
@@ -110,9 +113,9 @@ class SqlBackend(StoredBackend):
             yield self.sql.delete + " AND ".join(terms[: len(values)]), (owner, *values)
         # Each statement gives up the interpreter's lock, which is slow to get back during a run.
         puts = list({(put.section, put.id, put.part): put for put in puts}.values())
-        for start in range(0, len(puts), _ROWS_PER_STATEMENT):
-            some = puts[start : start + _ROWS_PER_STATEMENT]
-            yield self.sql.put(len(some)), [value for put in some for value in (owner, *put)]
+        for start in range(0, len(puts), ROWS_PER_STATEMENT):
+            some = puts[start : start + ROWS_PER_STATEMENT]
+            yield self.sql.put[len(some)], [value for put in some for value in (owner, *put)]
 
     def _read_state_heads(self, thread_id: str | None) -> Steps[list[Row]]:
         if thread_id is None:
@@ -177,19 +180,18 @@ class SqlHold(StoredHold):
         header_rows = self._header_rows(commit, 0)
         changes = [*commit.changes, *header_rows]
         if releasing:
-            changes.append(Delete(CHECKPOINTS, CLAIMS, self._id))
+            changes.append(self._no_claim())
         statements += self._backend.statements(owner, changes)
         if self._stored.is_legacy:  # whose rows each expired by themselves
             statements.append((sql.keep_rows, [owner]))
-        life = labels_life(commit.header, 0, commit.has_rows)
-        labels = [label_row(*one, life) for one in self._label_changes(commit, False).items()]
+        labels = self._label_rows(commit, 0)
         for row in labels:
             seen = thread.rows.get(row.part or "")
             if isinstance(row, Put):
                 statements.append((sql.put_label, (owner, *row, seen and seen.note)))
             elif seen:
                 statements.append((sql.delete_label, (owner, row.part, seen.note)))
-        statements += self._listing(commit, life, is_relabelled=bool(labels))
+        statements += self._listing(commit, is_relabelled=bool(labels))
         statements += [(sql.delete_entry, (run_name(id), thread.id)) for id in commit.ended_runs]
         statements += [(sql.put_entry, (run_name(id), thread.id, "")) for id in commit.new_runs]
         removes = commit.clears or any(isinstance(one, Delete) for one in commit.changes)
@@ -197,18 +199,18 @@ class SqlHold(StoredHold):
         self._note_rows([*header_rows, *labels])
         return commit.ledger
 
-    def _listing(self, commit: Commit, life: float, is_relabelled: bool) -> list[Statement]:
+    def _listing(self, commit: Commit, is_relabelled: bool) -> list[Statement]:
         sql, owner, header, before = self._backend.sql, self._owner, commit.header, self._stored
         if header.is_legacy and commit.has_rows:
             return []
         fields = (header.status or NO_CHECKPOINTS, header.stamp, header.kept_for)
-        if header == Header() and not commit.has_rows:
+        if commit.is_empty:
             return [(sql.unlist, [owner])]
         if header.is_legacy:  # its scopes have no labels from which to list it anew
             return [(sql.relist, (*fields, owner))]
         is_new = commit.clears or before.is_legacy or layout.BORN not in self.thread.rows
         if is_new or is_relabelled:
-            listed = (sql.list, (owner, b"", *fields, life))
+            listed = (sql.list, (owner, b"", *fields, labels_life(header, 0, commit.has_rows)))
             return [(sql.unlist, [owner]), listed, (sql.list_scopes, [owner])]
         is_moved = header.status != "pending" and header.stamp != before.stamp
         if is_moved or (header.status, header.kept_for) != (before.status, before.kept_for):

@@ -24,6 +24,7 @@ from langgraph_nappai.backends.stored.rows import (
 NO_CHECKPOINTS = "none"
 UNKNOWN = "unknown"  # of a thread of an older format that has not finished
 
+ROWS_PER_STATEMENT = 50
 SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
 _THREADS_SWEPT_AT_ONCE = 100
 
@@ -54,13 +55,15 @@ class Statements:
         self.read_states = f"{states} AND owner = ?"
         self.read_shared = f"{states} AND owner >= '{SHARED}' AND owner < '{chr(ord(SHARED) + 1)}'"
 
-        self._insert = f"INSERT INTO {rows} (owner, section, id, part, note, body, expires) VALUES "
-        self._row = f"(?, ?, ?, ?, ?, ?, {expiry})"
-        self._or_update = (
+        insert = f"INSERT INTO {rows} (owner, section, id, part, note, body, expires) VALUES "
+        row = f"(?, ?, ?, ?, ?, ?, {expiry})"
+        or_update = (
             " ON CONFLICT (owner, section, id, part) DO UPDATE "
             "SET note = excluded.note, body = excluded.body, expires = excluded.expires"
         )
-        self.put_label = f"{self.put(1)} WHERE {rows}.note = ?"
+        counts = range(1, ROWS_PER_STATEMENT + 1)
+        self.put = {count: insert + ", ".join([row] * count) + or_update for count in counts}
+        self.put_label = f"{self.put[1]} WHERE {rows}.note = ?"
         self.delete = f"DELETE FROM {rows} WHERE owner = ? AND "
         self.delete_label = f"{self.delete} {in_header} AND part = ? AND note = ?"
         self.renew_claim = (
@@ -125,13 +128,11 @@ class Statements:
             f"AND NOT (id = '{HEADER}' AND part = '{EPOCH}') "
             f"AND NOT ({outlasts} AND {kept_for} IS NOT NULL)",
             f"DELETE FROM {rows} WHERE (owner, section, id, part) IN (SELECT owner, section, id, "
-            f"part FROM {rows} WHERE expires <= :now AND NOT ({is_alive_row}) LIMIT {SWEPT_AT_ONCE})",
+            f"part FROM {rows} WHERE expires <= :now AND NOT ({is_alive_row}) "
+            f"LIMIT {SWEPT_AT_ONCE})",
             f"DELETE FROM {listing} WHERE expires <= :now",
             f"DELETE FROM {index} WHERE expires <= :now",
         )
-
-    def put(self, count: int) -> str:
-        return self._insert + ", ".join([self._row] * count) + self._or_update
 
     def page(self, statuses: int) -> str:
         return " UNION ALL ".join([self._page] * statuses) + " ORDER BY 1 DESC, 2 DESC LIMIT ?"

@@ -7,7 +7,7 @@ from sqlite3 import Connection
 from typing import Any
 from uuid import UUID
 
-from langgraph_nappai.backends.sqlite.database import LIVE, Database, FilePath, Schema, upsert
+from langgraph_nappai.backends.sqlite.database import LIVE, NOW, Database, FilePath, Schema
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.layout import MARKER_LIFE
@@ -26,15 +26,21 @@ ROWS = f"SELECT id, body, at {_MESSAGES} AND (time, id) < (?, ?) {_NEWEST} LIMIT
 STAMPS = f"SELECT id, at {_MESSAGES} AND (time, id) >= (?, ?) {_NEWEST} LIMIT ?"
 OLDEST = f"SELECT id, body, at {_MESSAGES} AND (time, id) >= (?, ?) ORDER BY time, id LIMIT 1"
 MARKS = f"SELECT id, body, at {_MARKS} AND (time, id) BETWEEN (?, ?) AND (?, ?) {_NEWEST}"
-MARK = f"SELECT id, body, at {_MARKS} AND time = ? AND id = ?"
 CLEARED = f"SELECT coalesce(max(at), -1) FROM nappai_clears WHERE session = ? AND {LIVE}"
 SESSIONS = (
     f"SELECT DISTINCT session FROM nappai_messages WHERE session > ? AND {LIVE} "
     "ORDER BY session LIMIT ?"
 )
-PUT_ROW = upsert("nappai_messages", "session, time, id", "body")
-PUT_MARK = upsert("nappai_marks", "session, time, id", "body")
-PUT_CLEAR = upsert("nappai_clears", "session")
+# Each takes a life, a timestamp and the other columns. The later timestamp stands.
+_PUT = (
+    f"INSERT INTO {{}} VALUES ({NOW} + nullif(?, 0), ?, {{}}) ON CONFLICT ({{}}) DO UPDATE "
+    f"SET expires = excluded.expires, at = excluded.at{{}} WHERE at <= excluded.at OR NOT {LIVE}"
+)
+PUT_ROW, PUT_MARK = (
+    _PUT.format(table, "?, ?, ?, ?", "session, time, id", ", body = excluded.body")
+    for table in ("nappai_messages", "nappai_marks")
+)
+PUT_CLEAR = _PUT.format("nappai_clears", "?", "session", "")
 
 
 class SqliteChatBackend(ChatBackend):
@@ -69,10 +75,6 @@ class SqliteChatBackend(ChatBackend):
 
     def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
         return self._rows(MARKS, session, *_key(between[0]), *_key(between[1]))
-
-    def mark(self, session: str, id: UUID) -> Steps[Row | None]:
-        found = yield from self._rows(MARK, session, *_key(id))
-        return found[0] if found else None
 
     def cleared_at(self, session: str) -> Steps[int]:
         [(at,)] = yield from self._database.query(CLEARED, session)

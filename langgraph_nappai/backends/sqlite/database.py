@@ -12,10 +12,11 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from langgraph_nappai.backends.sql.statements import SWEPT_AT_ONCE
 from langgraph_nappai.core.errors import StorageError, check_format
 from langgraph_nappai.core.steps import Steps, Wait
 
@@ -26,13 +27,11 @@ Work: TypeAlias = Callable[[sqlite3.Connection], T]
 
 # Every table has the column `expires`, in seconds since 1970, where NULL is for ever.
 NOW = "((julianday('now') - 2440587.5) * 86400)"
-EXPIRY = f"{NOW} + nullif(?, 0)"
 LIVE = f"(expires IS NULL OR expires > {NOW})"
 
 _LONGEST_WAIT = 60  # seconds, for another program's transaction
 _LONGEST_SCRUB = 1  # seconds, for readers to leave the write-ahead log
 _SWEEP_INTERVAL = 10  # seconds
-_SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
 _FEW_ROWS = 100  # after a sweep that removed fewer, none are left
 _open = partial(sqlite3.connect, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
 _VERSIONS = "nappai_schema (name TEXT PRIMARY KEY, version INTEGER, id TEXT) WITHOUT ROWID"
@@ -46,17 +45,6 @@ class Schema(NamedTuple):
     sweep: tuple[str, ...] = ()  # removes what has expired by `:now`; by default, row by row
     fill: tuple[str, ...] = ()  # fills the new tables from those of the version before
     retire: tuple[str, ...] = ()  # then drops what only that version used
-
-
-@cache
-def upsert(table: str, key: str, *others: str, rows: int = 1) -> str:
-    """Takes a life, a timestamp, the key and the other columns. The later timestamp stands."""
-    values = ", ".join([f"({EXPIRY}{', ?' * (2 + key.count(',') + len(others))})"] * rows)
-    updates = ", ".join(f"{column} = excluded.{column}" for column in ("expires", "at", *others))
-    return (
-        f"INSERT INTO {table} VALUES {values} "
-        f"ON CONFLICT ({key}) DO UPDATE SET {updates} WHERE at <= excluded.at OR NOT {LIVE}"
-    )
 
 
 class Database:
@@ -233,7 +221,7 @@ class Database:
         """Remove what has expired, and say whether there was any."""
         statements = self._schema.sweep or [
             f"DELETE FROM {table} WHERE rowid IN "
-            f"(SELECT rowid FROM {table} WHERE expires <= :now LIMIT {_SWEPT_AT_ONCE})"
+            f"(SELECT rowid FROM {table} WHERE expires <= :now LIMIT {SWEPT_AT_ONCE})"
             for table in self._schema.tables
         ]
         [(now,)] = db.execute(f"SELECT {NOW}")

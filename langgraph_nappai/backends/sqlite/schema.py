@@ -16,7 +16,8 @@ _TABLES = {
     "UNIQUE (owner, scope)",
 }
 _INDEXES = (
-    "CREATE INDEX IF NOT EXISTS nappai_listing_order ON nappai_listing (scope, status, stamp, owner)",
+    "CREATE INDEX IF NOT EXISTS nappai_listing_order "
+    "ON nappai_listing (scope, status, stamp, owner)",
 )
 # Version 1 had a table of threads, and in its index an entry named "@scope:status" for each.
 _STATUS = (
@@ -34,7 +35,8 @@ _FILL_FROM_VERSION_1 = (
             max(name LIKE '%:kept') AS is_kept
         FROM nappai_index WHERE name LIKE '@%' AND {LIVE} GROUP BY 1, 2
     ) LEFT JOIN nappai_threads USING (thread_id) WHERE true
-    ON CONFLICT (owner, scope) DO UPDATE SET expires = excluded.expires, kept_for = excluded.kept_for
+    ON CONFLICT (owner, scope)
+    DO UPDATE SET expires = excluded.expires, kept_for = excluded.kept_for
     """,
 )
 _RETIRE_VERSION_1 = (

@@ -92,17 +92,13 @@ class StoredBackend(Backend):
     def read(self, thread_id: str, *, use: bool = True) -> Steps[Thread]:
         inputs.check_key(thread_id, "thread_id")
         known = self.cache.get(thread_id)
-        thread = StoredThread(self, thread_id, known)
-        yield from thread.read(known)
+        thread = yield from StoredThread(self, thread_id, known).read(known)
         if use:
             self.cache.keep(thread)
         return thread
 
     def recall(self, thread_id: str) -> Thread | None:
         return self.cache.get(thread_id)
-
-    def forget(self, thread_id: str) -> None:
-        self.cache.discard(thread_id)
 
     def threads_of_runs(self, run_ids: Iterable[str]) -> Steps[set[str]]:
         found = yield from together(self._read_index(run_name(id)) for id in run_ids)

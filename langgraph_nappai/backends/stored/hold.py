@@ -1,41 +1,31 @@
-"""Holding a thread among processes, and gathering what its holder adds into few commits.
-
-A worker writes a *claim* among the thread's rows, and then reads the thread with all its claims.
-Whoever sees no rival has the thread. A claim is renewed while its worker lives; once it has lapsed,
-the next worker takes the thread over.
-"""
+"""Gathering what the holder of a thread adds into few commits, and making rows of it."""
 
 from __future__ import annotations
 
-import logging
-import os
-import random
-import time
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
-from langgraph_nappai.backends.stored import legacy
 from langgraph_nappai.backends.stored import rows as layout
+from langgraph_nappai.backends.stored.claims import ClaimedHold, new_tag
 from langgraph_nappai.backends.stored.rows import (
     CHECKPOINTS,
     CHUNKS,
-    CLAIMS,
     HEADER,
     Change,
-    Claim,
     Delete,
     Ledger,
     Put,
     Row,
 )
-from langgraph_nappai.backends.stored.thread import StoredThread, chunk_id
-from langgraph_nappai.checkpoint.backend import LONG, Hold, Labels, Purpose, relabelled
+from langgraph_nappai.backends.stored.thread import StoredThread
+from langgraph_nappai.checkpoint.backend import Labels, Purpose, relabelled
 from langgraph_nappai.core.concurrency import Alarm, KeyedLock
-from langgraph_nappai.core.errors import NappaiError, StorageError, UnreadableError, deleted
-from langgraph_nappai.core.steps import DONE, Steps, in_thread, outcome, run, sleep
+from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.core.steps import DONE, Steps, in_thread, run
 from langgraph_nappai.format.chunks import Branch, Cipher, seal
 from langgraph_nappai.format.layout import LARGEST_STATE, MARKER_LIFE
 from langgraph_nappai.format.records import (
@@ -53,11 +43,6 @@ from langgraph_nappai.format.records import (
 if TYPE_CHECKING:
     from langgraph_nappai.backends.stored.backend import StoredBackend
 
-logger = logging.getLogger("langgraph_nappai")
-
-LEASE = 10  # seconds for which a holder's claim counts without renewal
-_WAITERS_LEASE = 4
-_LONGEST_POLL = 0.25  # seconds
 DELAY = 0.02  # seconds for which what is added waits for more to go with it
 _SUBGRAPHS_REMEMBERED = 1000
 
@@ -67,29 +52,26 @@ class Commit(NamedTuple):
 
     header: Header
     ledger: Ledger
-    labels: Labels  # each applies only to the label that the holder has seen
-    changes: list[Change]
-    new_runs: set[str]
-    ended_runs: set[str]  # of which no checkpoint is left
-    is_write: bool  # it counts as one for `ttl` and for the list of threads
+    labels: Labels = MappingProxyType({})  # each applies only to the label that the holder has seen
+    changes: Sequence[Change] = ()
+    new_runs: Set[str] = frozenset()
+    ended_runs: Set[str] = frozenset()  # of which no checkpoint is left
+    is_write: bool = True  # it counts as one for `ttl` and for the list of threads
     has_rows: bool = True  # False if only the thread's labels are left
     clears: bool = False  # the checkpoints that were there go
     epoch: str | None = None  # with this, the labels and named states go too
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing at all is left of the thread."""
+        return not self.has_rows and self.header == Header()
 
-class StoredHold(Hold):
-    thread: StoredThread
+
+class StoredHold(ClaimedHold):
     drops_at_once = 64
 
     def __init__(self, backend: StoredBackend, thread_id: str, purpose: Purpose) -> None:
-        super().__init__(purpose)
-        self._backend = backend
-        self._thread_id = thread_id
-        self._owner = layout.THREAD + thread_id
-        self._id = self._tag = ""  # of its claim
-        self._ticket = 0
-        self._is_waiting = self._is_taken = self._is_released = False
-        self._claimed_at = 0.0
+        super().__init__(backend, thread_id, purpose)
         self._found_head = ""
         self._stored = Header()  # as the last commit left it
         self._changes: list[Change] = []
@@ -98,17 +80,9 @@ class StoredHold(Hold):
         self._known_run: str | None = None
         self._additions = 0  # since the last commit
         self._is_confirmed = True
-        self._has_failed = self._is_clearing = False
+        self._is_clearing = False
         self._commits: KeyedLock[object] = KeyedLock()
         self._flush: Alarm | None = None
-        self._renewal: Alarm | None = None
-
-    @abstractmethod
-    def _write_claim(self, claim: Change) -> Steps[None]: ...
-
-    @abstractmethod
-    def _take_over(self, thread: StoredThread, claims: list[Claim]) -> Steps[None]:
-        """Remove the claims of others, and see to it that they can change nothing from now on."""
 
     @abstractmethod
     def _send(self, commit: Commit, releasing: bool) -> Steps[Ledger]:
@@ -118,26 +92,11 @@ class StoredHold(Hold):
     def _verify(self, has_just_sent: bool) -> Steps[None]:
         """Raise if the thread has been lost."""
 
-    @abstractmethod
-    def _renew(self) -> Steps[None]: ...
-
     def take(self, timeout: float | None, gives_way: bool) -> Steps[None]:
-        self._ticket = yield from self._backend.ticket()
-        self._id = self._new_id()
-        began, attempts = time.monotonic(), 0
-        while rivals := (yield from self._attempt()):
-            waited, attempts = time.monotonic() - began, attempts + 1
-            must_leave = gives_way and any(rival.purpose in LONG for rival in rivals)
-            # Of two that claim at once, each sees the other. The earlier one tries again.
-            is_tie = attempts < 3 and all(rival.ticket > self._ticket for rival in rivals)
-            if not is_tie and (must_leave or (timeout is not None and waited >= timeout)):
-                raise TimeoutError
-            pause = random.uniform(0.002, 0.01) * len(rivals) + waited / 20
-            yield from sleep(min(pause, _LONGEST_POLL))
+        yield from super().take(timeout, gives_way)
         thread = self.thread
-        self._is_taken, self._stored, thread.commit = True, thread.header, self._commit_namespace
+        self._stored, thread.commit = thread.header, self._commit_namespace
         self._found_head = thread.latest.id if thread.latest else ""
-        self._renewal = Alarm(LEASE / 4, self._keep_renewing)
         if thread.is_expired and self.purpose != "erase":
             yield from self.erase(None)
 
@@ -190,14 +149,13 @@ class StoredHold(Hold):
         def store() -> Steps[None]:
             yield from self._commit()
             new = self.thread.detached()
-            new.ledger = self._ledger(header)._replace(
-                revision=new_tag(), fence=None, generation=self._new_generation()
-            )
+            new.ledger = self._renewed(self._ledger(header))
             entries = [(ns, entry) for ns, some in survey.items() for entry in some]
             changes: list[Change] = [*self._chunks((entry for _, entry in entries), {}, cipher)]
             changes += [row for ns, entry in entries for row in self._rows(ns, entry, None, new)]
-            commit = Commit(header, new.ledger, labels, changes, runs_of(survey), set(), True)
-            yield from self._start_anew(commit._replace(clears=True))
+            yield from self._start_anew(
+                Commit(header, new.ledger, labels, changes, runs_of(survey))
+            )
 
         return self._exclusively(store())
 
@@ -209,9 +167,8 @@ class StoredHold(Hold):
             if thread.is_expired and not deleted_up_to:
                 left = thread.header
             epoch = deleted_up_to and f"{new_tag()} {deleted_up_to}"
-            ledger = thread.ledger._replace(revision=new_tag(), holder=self._tag, ttl=0, fence=None)
-            commit = Commit(left, ledger, {}, [], set(), set(), True, False, True, epoch)
-            yield from self._start_anew(commit)
+            ledger = self._renewed(thread.ledger)._replace(holder=self._tag, ttl=0)
+            yield from self._start_anew(Commit(left, ledger, has_rows=False, epoch=epoch))
 
         return self._exclusively(store())
 
@@ -226,10 +183,10 @@ class StoredHold(Hold):
         if self._is_released or not self._id:
             return
         try:
-            if self._is_taken or self._has_failed:
+            if self._is_taken or self._is_in_doubt:
                 yield from self._exclusively(self._release())
             else:
-                yield from self._write_claim(Delete(CHECKPOINTS, CLAIMS, self._id))
+                yield from self._write_claim(self._no_claim())
         except NappaiError:
             yield from self._abandon()
             if self._is_taken and not (self._is_confirmed and self.purpose != "lock"):
@@ -245,97 +202,12 @@ class StoredHold(Hold):
         super().lose(error)
         self._is_confirmed = False
 
-    def _new_id(self) -> str:
-        return new_tag()
-
-    def _new_generation(self) -> str:
-        return ""
+    def _renewed(self, ledger: Ledger) -> Ledger:
+        """The ledger for checkpoints that take the place of all that the thread has."""
+        return ledger._replace(revision=new_tag(), fence=None)
 
     def _settled(self) -> None:
         """Its claim is gone."""
-
-    def _claim(self, tag: str, lease: float) -> Put:
-        life = lease + layout.CLAIM_OUTLIVES if tag else lease
-        return Put(
-            CHECKPOINTS, CLAIMS, self._id, f"{self.purpose} {self._ticket} {tag}", None, life
-        )
-
-    def _own_claim(self) -> Put:
-        return self._claim(self._tag, LEASE)
-
-    def _attempt(self) -> Steps[list[Claim]]:
-        """Take the thread, or return those who are in the way."""
-        if self._is_waiting and (rivals := self._rivals((yield from self._read_header()))):
-            if time.monotonic() > self._claimed_at + 1:
-                yield from self._wait()
-            return rivals
-        while True:
-            self._tag, self._claimed_at = new_tag(), time.monotonic()
-            yield from self._write_claim(self._own_claim())
-            try:
-                thread = yield from self._read()
-            except UnreadableError:
-                if self.purpose != "erase":  # which damage must not stop
-                    raise
-                thread = yield from self._read_header()
-            self.thread = thread
-            if self.first_stamp is None:
-                self.first_stamp = thread.header.stamp
-            own = thread.claims.get(self._id)
-            if rivals := self._rivals(thread):
-                yield from self._wait()
-                return rivals
-            if not (own and own.is_live and own.tag == self._tag):  # it was held up for long
-                self._id = new_tag()
-            elif others := [one for one in thread.claims.values() if one.tag and one is not own]:
-                self._has_failed = True
-                yield from self._take_over(thread, others)
-                self._has_failed = False
-            else:
-                return []
-
-    def _rivals(self, thread: StoredThread) -> list[Claim]:
-        def is_ahead(claim: Claim) -> bool:
-            if claim.tag:
-                is_evicted = self.purpose == "erase" and claim.purpose in LONG
-                return not (is_evicted or claim.tag in thread.ledger.voids)
-            is_earlier = (claim.ticket, claim.id) < (self._ticket, self._id)
-            return is_earlier and (self.purpose != "erase" or claim.purpose == "erase")
-
-        others = (claim for claim in thread.claims.values() if claim.id != self._id)
-        return [claim for claim in others if claim.is_live and is_ahead(claim)]
-
-    def _wait(self) -> Steps[None]:
-        self._is_waiting, self._claimed_at = True, time.monotonic()
-        return self._write_claim(self._claim("", _WAITERS_LEASE))
-
-    def _read(self) -> Steps[StoredThread]:
-        known = self._backend.cache.get(self._thread_id)
-        thread = StoredThread(self._backend, self._thread_id, known)
-        yield from thread.read(known)
-        return thread
-
-    def _read_header(self) -> Steps[StoredThread]:
-        thread = StoredThread(self._backend, self._thread_id)
-        yield from thread.read_header(despite_damage=self.purpose == "erase")
-        if not self._is_taken:
-            self.thread = thread
-        return thread
-
-    def _lost(self, now: StoredThread) -> NappaiError:
-        """Note that another has taken the thread, which is as it is `now`."""
-        is_erasing = any(c.purpose == "erase" and c.id != self._id for c in now.claims.values())
-        if is_erasing or now.epoch not in (None, self.thread.epoch):
-            self.lose(deleted(self._thread_id))
-        else:
-            self.lose(
-                StorageError(
-                    f"the hold on thread {self._thread_id!r} could not be renewed, "
-                    "and another worker has taken the thread"
-                )
-            )
-        assert self.error is not None
-        return self.error
 
     def _take_labels(self, now: StoredThread) -> None:
         """Others may have set some."""
@@ -344,19 +216,6 @@ class StoredHold(Hold):
             own = {part: row for part, row in thread.rows.items() if part[0] != layout.LABEL}
             thread.rows = now.rows | own
             thread.labels = relabelled(now.labels, self._labels)
-
-    def _keep_renewing(self) -> None:
-        pause = LEASE / 4
-        try:
-            run(self._renew())
-            run(self.commit())  # in case that has failed before
-        except NappaiError as error:
-            if not (self.error or self._is_released):
-                logger.warning("cannot renew the hold on thread %r: %s", self._thread_id, error)
-            pause /= 10
-        with self.thread.guard:
-            if not (self.error or self._is_released):
-                self._renewal = Alarm(pause, self._keep_renewing)
 
     def _note_addition(self) -> None:
         self._additions += 1
@@ -408,11 +267,8 @@ class StoredHold(Hold):
             return
         ledger = yield from self._send(commit, releasing)
         with thread.guard:
-            self._additions, self._stored, self._has_failed = (
-                self._additions - additions,
-                header,
-                False,
-            )
+            self._additions -= additions
+            self._stored, self._is_in_doubt = header, False
             del self._changes[: len(commit.changes)]
             self._labels = {k: v for k, v in self._labels.items() if commit.labels.get(k, k) != v}
             for id in commit.new_runs | commit.ended_runs:
@@ -421,49 +277,28 @@ class StoredHold(Hold):
         thread.trim()
 
     def _remove_claim(self) -> Steps[None]:
-        return self._write_claim(Delete(CHECKPOINTS, CLAIMS, self._id))
+        return self._write_claim(self._no_claim())
 
     def _confirm(self) -> Steps[None]:
-        has_additions, self._has_failed = bool(self._additions), True
+        has_additions, self._is_in_doubt = bool(self._additions), True
         yield from self._commit()
         yield from self._verify(has_additions)
-        self._is_confirmed, self._has_failed = not self._additions, False
+        self._is_confirmed, self._is_in_doubt = not self._additions, False
 
     def _release(self) -> Steps[None]:
-        if self._has_failed:
+        if self._is_in_doubt:
             raise StorageError(f"the last writes to thread {self._thread_id!r} may not be stored")
         yield from self._commit(releasing=True)
         self._is_released = True
         thread = self.thread
         thread.commit, thread.is_locked, thread.is_starting = None, False, False
         thread.last_records.clear()
-        self._backend.cache.keep(thread)
-
-    def _stop(self) -> None:
-        self._is_released = True
-        for alarm in filter(None, (self._flush, self._renewal)):
-            alarm.cancel()
-
-    def _abandon(self) -> Steps[None]:
-        """A write may still be on its way, so the claim is left lapsed, for others to take over."""
-        self._stop()
-        self._backend.cache.discard(self._thread_id)
-
-        def let_go() -> None:
-            for pause in (0, 0.5, 2):
-                time.sleep(pause)
-                with suppress(NappaiError):  # at worst the claim lapses by itself
-                    return run(self._let_go())
-
-        with suppress(TimeoutError):  # storage that has just failed may take long
-            yield from outcome(in_thread(let_go), _LONGEST_POLL)
-
-    def _let_go(self) -> Steps[None]:
-        return self._write_claim(Delete(CHECKPOINTS, CLAIMS, self._id))
+        if self.purpose != "copy":  # or a backup would push out the threads that are in use
+            self._backend.cache.keep(thread)
 
     def _start_anew(self, commit: Commit) -> Steps[None]:
-        self._has_failed, self._is_clearing, self._is_confirmed = True, True, False
-        yield from self._send(commit, False)
+        self._is_in_doubt, self._is_clearing, self._is_confirmed = True, True, False
+        yield from self._send(commit._replace(clears=True), False)
         self._backend.cache.discard(self._thread_id)
         thread = yield from self._read()
         own = thread.claims.get(self._id)
@@ -471,7 +306,7 @@ class StoredHold(Hold):
             raise self._lost(thread)
         thread.commit, thread.guard = self._commit_namespace, self.thread.guard
         self.thread, self._stored, self._known_run = thread, thread.header, None
-        self._has_failed, self._is_clearing, self._is_confirmed = False, False, own.is_live
+        self._is_in_doubt, self._is_clearing, self._is_confirmed = False, False, own.is_live
 
     def _ledger(self, header: Header) -> Ledger:
         """A `ttl` applies from the first write that is made under it."""
@@ -484,13 +319,12 @@ class StoredHold(Hold):
     def _header_rows(self, commit: Commit, life: float, renews: bool = False) -> list[Change]:
         """The rows that go with a commit, given the life of the thread's other rows."""
         header, ledger, seen = commit.header, commit.ledger, self.thread.rows
-        changes: list[Change] = [
-            Delete(CHECKPOINTS, HEADER, part) for part in seen if legacy.is_replaced(part)
-        ]
         if commit.epoch:
             return [Put(CHECKPOINTS, HEADER, layout.EPOCH, commit.epoch, None, MARKER_LIFE)]
-        if not commit.has_rows and header == Header():
+        if commit.is_empty:
             return []
+        older = (part for part in seen.keys() - layout.PARTS if not part.startswith(layout.LABEL))
+        changes: list[Change] = [Delete(CHECKPOINTS, HEADER, part) for part in older]
         changes.append(state_row(header, ledger, labels_life(header, life, commit.has_rows)))
         born = None if commit.clears or renews else seen.get(layout.BORN)
         if commit.has_rows and not (born and born.note == str(FORMAT)):
@@ -501,14 +335,16 @@ class StoredHold(Hold):
             changes.append(Put(CHECKPOINTS, HEADER, layout.ALIVE, "", None, ledger.ttl))
         return changes
 
-    def _label_changes(self, commit: Commit, all_of_them: bool) -> Labels:
-        """The labels to write. All are written again when their life changes."""
-        if commit.epoch or (not commit.has_rows and commit.header.kept_for is None):
-            return {}
+    def _label_rows(self, commit: Commit, life: float, renews: bool = False) -> list[Change]:
+        """All labels are written again when their life changes."""
+        header, labels = commit.header, commit.labels
+        if not commit.has_rows and header.kept_for is None:
+            return []
         is_new = commit.clears or layout.BORN not in self.thread.rows
-        if all_of_them or is_new or commit.header.kept_for != self._stored.kept_for:
-            return {**self.thread.labels, **commit.labels}
-        return commit.labels
+        if renews or is_new or header.kept_for != self._stored.kept_for:
+            labels = {**self.thread.labels, **labels}
+        life = labels_life(header, life, commit.has_rows)
+        return [label_row(part, label, life) for part, label in labels.items()]
 
     def _note_rows(self, written: Iterable[Change], at: int = 0) -> None:
         """Keep what is known of the header's rows up to date."""
@@ -555,13 +391,11 @@ class StoredHold(Hold):
             parts[layout.HIDDEN] = b""
         for name, body in parts.items():
             part = (thread or self.thread).part(name)
-            yield self._checked(Put(CHECKPOINTS + ns, entry.id, part, self._mark(tag), body))
+            yield self._fitted(Put(CHECKPOINTS + ns, entry.id, part, tag, body))
 
-    def _mark(self, tag: str | None) -> str | None:
-        return None
-
-    def _checked(self, row: Put) -> Put:
-        return row
+    def _fitted(self, row: Put) -> Put:
+        """Storage that can refuse a late write has no use for the holder's tag."""
+        return row._replace(note=None)
 
     def _chunks(
         self, entries: Iterable[Entry], stored: dict[Branch, int], cipher: Cipher
@@ -572,14 +406,10 @@ class StoredHold(Hold):
             if (branch := tip.branch) and tip.end > (low := stored.get(branch, 0)):
                 stored[branch] = tip.end
                 rows += [
-                    Put(CHUNKS + branch.chain, chunk_id(end), nonce.hex(), None, body)
+                    Put(CHUNKS + branch.chain, layout.CHUNK_ID.format(end), nonce.hex(), None, body)
                     for end, nonce, body in branch.packed(low, tip.end, cipher)
                 ]
         return rows
-
-
-def new_tag() -> str:
-    return os.urandom(6).hex()
 
 
 def state_row(header: Header, ledger: Ledger, life: float) -> Put:

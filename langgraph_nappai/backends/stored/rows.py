@@ -27,7 +27,11 @@ BORN = "born"  # holds the format, and lives as long as the oldest row
 ALIVE = "alive"  # under a ttl, the thread exists for as long as this row does
 EPOCH = "epoch"  # left by a delete
 STATE = "state"  # the `Header` and the `Ledger`
+PARTS = {BORN, ALIVE, EPOCH, STATE}
 LABEL = "u"  # with a hash of its key
+
+CHUNK_ID = "{:010x}"  # of the offset at which a chunk ends
+SECTIONS_PER_READ = 20  # Astra DB takes no longer list
 
 # A holder's claim outlives its lease by this many seconds, so that the next holder knows of it.
 CLAIM_OUTLIVES = 30 * 86400

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, cast
 
-from langgraph_nappai.backends.stored import legacy
+from langgraph_nappai.backends.stored import chains, legacy
 from langgraph_nappai.backends.stored import rows as layout
 from langgraph_nappai.backends.stored.rows import CHECKPOINTS, CHUNKS, CLAIMS, HEADER, Ledger, Row
 from langgraph_nappai.checkpoint.backend import LAST_ID, Entries, Purpose, Thread
-from langgraph_nappai.core.errors import OutdatedError, StorageError, UnreadableError, check_format
+from langgraph_nappai.core.errors import OutdatedError, UnreadableError, check_format
 from langgraph_nappai.core.steps import DONE, Steps, together
-from langgraph_nappai.format.chunks import Branch, Cipher, Tip, link, unseal
+from langgraph_nappai.format.chunks import Branch, Cipher, Tip, unseal
 from langgraph_nappai.format.records import (
     FORMAT,
     ROOT,
@@ -39,8 +38,6 @@ CACHED_BYTES = 256 * 1024 * 1024
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2000  # rows
 _HEAD_PAGE = 10  # rows that hold a header and a latest checkpoint, besides the labels
 _PAGE_BYTES = 1024 * 1024
-_CHUNK_BYTES_PER_READ = 4 * 1024 * 1024
-_SECTIONS_PER_READ = 20  # Astra DB takes no longer list
 _ENTRY_WEIGHT, _CHUNK_WEIGHT = 3000, 100  # bytes that the objects take
 
 
@@ -57,7 +54,7 @@ class StoredThread(Thread):
         self.floor = HEADER
         self.last_records: dict[str, Record] = {}  # what its holder last added to each subgraph
         self.commit: Callable[[str], Steps[None]] | None = None  # stores that, for a namespace
-        self._branches: dict[str, list[Branch]] = {}  # by chain
+        self.branches: dict[str, list[Branch]] = {}  # by chain
         self._has_other_rows = False
         if known:  # chunks never change, so these stay true
             self.guard = known.guard
@@ -66,7 +63,7 @@ class StoredThread(Thread):
                     tip.branch for tip in tips_of(known.latest.values() if known.latest else ())
                 ]
                 for branch in filter(None, dict.fromkeys([*known.shareable, *in_use])):
-                    self._branches.setdefault(branch.chain, []).append(branch)
+                    self.branches.setdefault(branch.chain, []).append(branch)
 
     @property
     def epoch(self) -> str | None:
@@ -82,7 +79,7 @@ class StoredThread(Thread):
     def weight(self) -> int:
         """About how many bytes this takes."""
         with self.guard:
-            branches = {one for some in self._branches.values() for one in some}
+            branches = {one for some in self.branches.values() for one in some}
             branches.update(self.shareable)
         rows = len(self.entries.ids) + (len(self.latest.writes) if self.latest else 0)
         chunks = sum(len(branch.data) + _CHUNK_WEIGHT * len(branch.ends) for branch in branches)
@@ -98,7 +95,7 @@ class StoredThread(Thread):
             if cursor is None:
                 return self._take_header(rows, False, despite_damage)
 
-    def read(self, known: StoredThread | None) -> Steps[None]:
+    def read(self, known: StoredThread | None) -> Steps[StoredThread]:
         """Read the header and the latest checkpoint, and take the older ones from `known`."""
         is_settled = known and not known.is_locked and known.header.status != "pending"
         bottom = known.latest.id if known and known.latest and is_settled else ""
@@ -124,6 +121,7 @@ class StoredThread(Thread):
         if self.header.is_legacy and self.latest:
             self.header = self.header._replace(stamp=self.latest.last_stamp)
         self.trim()
+        return self
 
     def scan(
         self, ns: str, *, top: str = LAST_ID, bottom: str = "", limit: int | None = None
@@ -160,9 +158,8 @@ class StoredThread(Thread):
         return self._load(tips, cipher) if tips else DONE
 
     def stored_bytes(self, survey: Survey) -> Steps[int]:
-        chains = {tip.chain for tip in tips_of(values_of(survey))}
         size = 0
-        for section in (*(CHECKPOINTS + ns for ns in survey), *(CHUNKS + one for one in chains)):
+        for section in sections_of(survey):
             cursor = None
             while True:
                 rows, cursor = yield from self.backend.read_rows(
@@ -198,8 +195,8 @@ class StoredThread(Thread):
             assert self.commit is not None
             yield from self.commit(ns)
         sections = [CHECKPOINTS + ns for ns in namespaces]
-        starts = range(0, len(sections), _SECTIONS_PER_READ)
-        groups = (sections[start : start + _SECTIONS_PER_READ] for start in starts)
+        starts = range(0, len(sections), layout.SECTIONS_PER_READ)
+        groups = (sections[start : start + layout.SECTIONS_PER_READ] for start in starts)
         reads = (self.backend.read_sections(self.owner, one, LAST_ID, "") for one in groups)
         rows: dict[str, list[Row]] = {ns: [] for ns in namespaces}
         for page in (yield from together(reads, 4)):
@@ -280,7 +277,7 @@ class StoredThread(Thread):
         self.rows = found = {row.part: row for row in rows if row.id == HEADER}
         self.claims = {row.part: _claim(row) for row in rows if row.id == CLAIMS}
         born = found.get(layout.BORN)
-        if born and (born.note or "").isdecimal():
+        if born and born.note != str(FORMAT) and (born.note or "").isdecimal():
             check_format(int(born.note or 0), FORMAT, f"thread {self.id!r}")
         try:
             header, ledger = _read_header(found)
@@ -306,46 +303,10 @@ class StoredThread(Thread):
         self.deleted_up_to = (self.epoch or "").partition(" ")[2] or None
 
     def _load(self, tips: list[Tip], cipher: Cipher) -> Steps[None]:
-        missing = yield from self._read_chunks(tips, cipher, thorough=False)
-        if missing:  # a read may have repaired the record of a failed put, but not its chunks
-            with suppress(StorageError):
-                missing = yield from self._read_chunks(missing, cipher, thorough=True)
-        if missing:
+        if not (yield from chains.load(self, tips, cipher)):
             self.backend.cache.discard(self.id)
             raise OutdatedError(f"a piece of thread {self.id!r} is missing")
         self.backend.cache.weigh(self)
-
-    def _read_chunks(self, tips: list[Tip], cipher: Cipher, thorough: bool) -> Steps[list[Tip]]:
-        """Read the chains up to these tips, and return the tips that could not be reached."""
-        tips = self._link(tips, {}, cipher)
-        # First only what lies beyond the bytes in hand. Another branch needs the rest as well.
-        for from_start in (thorough, True):
-            spans: dict[str, tuple[int, int]] = {}
-            for tip in tips:
-                known = (len(branch.data) for branch in self._branches.get(tip.chain, ()))
-                low = 0 if from_start else max((n for n in known if n < tip.end), default=0)
-                before = spans.get(tip.chain, (low, 0))
-                spans[tip.chain] = min(before[0], low), max(before[1], tip.end)
-            reads = (self.backend.read_sections(self.owner, *r, thorough) for r in _reads(spans))
-            bodies: dict[str, list[bytes]] = {}
-            for page in (yield from together(reads, 4)):
-                for section, row in page:
-                    bodies.setdefault(section[1:], []).append(row.body)
-            tips = self._link(tips, bodies, cipher)
-            if not tips or not any(low for low, _ in spans.values()):
-                break
-        return tips
-
-    def _link(self, tips: list[Tip], bodies: dict[str, list[bytes]], cipher: Cipher) -> list[Tip]:
-        with self.guard:
-            for tip in sorted(tips, key=lambda tip: -tip.end):
-                known = self._branches.get(tip.chain, [])
-                tip.branch = next((b for b in known if b.has(tip.end, tip.nonce)), None) or link(
-                    tip, bodies.get(tip.chain, ()), known, cipher
-                )
-                if tip.branch and tip.branch not in known:
-                    self._branches[tip.chain] = [*known, tip.branch]
-        return [tip for tip in tips if tip.branch is None]
 
 
 class ThreadCache:
@@ -379,8 +340,9 @@ class ThreadCache:
             self._weight -= self._kept.pop(thread_id, (None, 0))[1]
 
 
-def chunk_id(end: int) -> str:
-    return f"{end:010x}"
+def sections_of(survey: Survey) -> set[str]:
+    used = {CHUNKS + tip.chain for tip in tips_of(values_of(survey))}
+    return used | {CHECKPOINTS + ns for ns in survey}
 
 
 def _read_header(rows: dict[str, Row]) -> tuple[Header, Ledger]:
@@ -404,22 +366,3 @@ def _is_fenced(record: Record, ledger: Ledger) -> bool:
         return False
     grant, head_id = ledger.fence
     return record.grant < grant and record.id > head_id
-
-
-def _reads(spans: dict[str, tuple[int, int]]) -> Iterator[tuple[list[str], str, str]]:
-    """Sections with a range of ids: short chains together, and long or partly known ones apart."""
-    group: list[str] = []
-    total = 0
-    for chain, (low, high) in spans.items():
-        if low or high > _CHUNK_BYTES_PER_READ or len(spans) == 1:
-            for start in range(low, high, _CHUNK_BYTES_PER_READ):
-                top = min(start + _CHUNK_BYTES_PER_READ, high)
-                yield [CHUNKS + chain], chunk_id(top), chunk_id(start + 1)
-            continue
-        if len(group) == _SECTIONS_PER_READ or total + high > _CHUNK_BYTES_PER_READ:
-            yield group, HEADER, ""
-            group, total = [], 0
-        group.append(CHUNKS + chain)
-        total += high
-    if group:
-        yield group, HEADER, ""

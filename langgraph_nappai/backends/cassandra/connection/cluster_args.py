@@ -90,7 +90,7 @@ def normalize(given: ClusterKwargs) -> dict[str, Any]:
     if "execution_profiles" in merged and (both := [k for k in _IN_PROFILE if k in merged]):
         raise ValueError(f"{both[0]} belongs inside your execution_profiles")
     for_cluster(merged)
-    consistencies(merged)
+    consistency(merged)
     return merged
 
 
@@ -105,18 +105,14 @@ def for_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def consistencies(options: Mapping[str, Any]) -> tuple[int, int]:
-    """The level of ordinary and of conditional statements."""
-    serial = ["LOCAL_SERIAL", "SERIAL"]
-    ordinary = [name for name in ConsistencyLevel.name_to_value if name not in (*serial, "ANY")]
-
-    def level(key: str, default: str, valid: list[str]) -> int:
-        given = options.get(key, default)
-        name = _choose(key, ConsistencyLevel.value_to_name.get(given, given), valid)
-        return int(ConsistencyLevel.name_to_value[name])
-
-    ordinary_key, serial_key = CONSISTENCIES
-    return level(ordinary_key, "LOCAL_QUORUM", ordinary), level(serial_key, serial[0], serial)
+def consistency(options: Mapping[str, Any]) -> int:
+    """The level of every statement. None is conditional, so a serial level has no effect."""
+    valid = [
+        name for name in ConsistencyLevel.name_to_value if not name.endswith(("SERIAL", "ANY"))
+    ]
+    given = options.get("consistency_level", "LOCAL_QUORUM")
+    name = _choose("consistency_level", ConsistencyLevel.value_to_name.get(given, given), valid)
+    return int(ConsistencyLevel.name_to_value[name])
 
 
 def _translate(key: str, value: Any) -> Any:

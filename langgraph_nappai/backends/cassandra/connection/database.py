@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import random
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,7 +38,6 @@ _LONGEST_TTL = 10 * 365 * 86400
 # Many servers refuse an expiry after 19 January 2038. An hour less allows for nodes' clocks.
 _LAST_EXPIRY = 2**31 - 3600
 _CLOSED = "the connection to Cassandra is closed"
-_CONDITIONAL_TIMEOUT = 3
 _SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
 
 
@@ -98,7 +96,7 @@ class Database:
         read_only: bool = False,
     ) -> None:
         self._options = cluster_args.normalize(cluster_kwargs)
-        self._consistency, self._serial = cluster_args.consistencies(self._options)
+        self._consistency = cluster_args.consistency(self._options)
         self._source, default_keyspace = _resolve(connection, self._options)
         keyspace = default_keyspace if inputs.is_blank(keyspace) else keyspace
         from_bundle = isinstance(self._source, CassandraCredential) and self._source._is_astra()
@@ -113,7 +111,6 @@ class Database:
         self._opening: Future[_Connected] | None = None
         self._connected: _Connected | None = None
         self._closed = False
-        self._silent_node: Any = None  # the last on which a conditional write timed out
         self._caps_ttl = False  # the server has refused an expiry after 2038
 
     @property
@@ -201,19 +198,16 @@ class Database:
             statement.fetch_size = page_size
             if all_replicas:
                 statement.consistency_level = cassandra.ConsistencyLevel.ALL
-            route = {} if statement.is_idempotent else self._conditional_route(connected)
             reply: Future[driver.Page] = promise()
             connected.in_flight.add(reply)  # before the check, so that `close` cannot miss it
             try:
                 if self._closed:
                     raise StorageError(_CLOSED)
-                connected.shared.send(statement, reply, paging_state=cursor, **route)
+                connected.shared.send(statement, reply, paging_state=cursor)
                 return (yield from outcome(reply))
             except StorageError:
                 raise
             except Exception as error:
-                if route and isinstance(error, cassandra.OperationTimedOut):
-                    self._silent_node = error.last_host
                 if _expires_too_late(error) and not capped:
                     logger.warning("this server stores no expiry after January 2038: rows end then")
                     self._caps_ttl = True
@@ -230,18 +224,11 @@ class Database:
             prepared = connected.prepared[template]
             bound.append(prepared.bind(_with_ttl_capped(prepared, values) if capped else values))
         if len(bound) == 1:
-            return self._configure(bound[0], calls[0][0])
+            return self._configure(bound[0])
         batch = self._configure(BatchStatement(BatchType.UNLOGGED))
         for one in bound:
             batch.add(one)
         return batch
-
-    def _conditional_route(self, connected: _Connected) -> dict[str, Any]:
-        """A conditional write is never sent twice at once, so its retry avoids a frozen node."""
-        silent = self._silent_node
-        hosts = connected.shared.nodes_up() if silent else ()
-        others = [host for host in hosts if host != silent and host.datacenter == silent.datacenter]
-        return {"timeout": _CONDITIONAL_TIMEOUT, "host": random.choice(others) if others else None}
 
     def _ready(self) -> _Connected | None:
         """The open connection, without the locks that asking its future would take."""
@@ -306,10 +293,9 @@ class Database:
         time_at_zero = (moment.time - ticks_at(0)) // 10 - time.monotonic_ns() // 1000
         return _Connected(shared, prepared, time_at_zero, time.monotonic(), missing)
 
-    def _configure(self, statement: Any, cql: str = "") -> Any:
+    def _configure(self, statement: Any) -> Any:
         statement.consistency_level = self._consistency
-        statement.serial_consistency_level = self._serial
-        statement.is_idempotent = " IF " not in cql  # other writes carry their own timestamps
+        statement.is_idempotent = True  # every write carries its own timestamp
         return statement
 
     def _explained(self, what: str, error: Exception) -> StorageError:
