@@ -58,6 +58,8 @@ def add_checkpoint(
     del body["id"], body["channel_values"], body["channel_versions"]
     packed_body, packed_metadata = codec.pack(body), codec.pack(metadata)
     id, run_id = checkpoint["id"], metadata.get("run_id")
+    caller = caller_of(ns, metadata)
+    is_same_call = parent and parent.caller == caller
     with thread.guard:
         header = thread.header
         record = Record(
@@ -68,7 +70,7 @@ def add_checkpoint(
             metadata=packed_metadata,
             channels=channels,
             delta_depths=_delta_depths(metadata, parent, channels),
-            caller=caller_of(ns, metadata),
+            caller=parent.caller if parent and is_same_call else caller,
             run_id=None if run_id is None else str(run_id),
             scheduled=has_work(checkpoint["channel_values"]),
         )
@@ -78,7 +80,7 @@ def add_checkpoint(
                 status = status_if_due if record.scheduled else "finished"
         elif record.caller is None:
             header = header._replace(namespaces=tuple(dict.fromkeys([*header.namespaces, ns])))
-        elif not (parent and parent.caller == record.caller):
+        elif not is_same_call:
             caller_ns, caller_id = record.caller
             entries.append((caller_ns, Entry(caller_id, children=(ns,))))
         hold.add(header._replace(status=status, stamp=record.stamp), entries, cipher=codec.cipher)

@@ -7,7 +7,7 @@ changes. A chunk together with all those before it is addressed by a `Tip`.
 
 from __future__ import annotations
 
-import os
+import random
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import ormsgpack
 from langgraph.checkpoint.serde.base import CipherProtocol
 
+from langgraph_nappai.core.concurrency import after_fork
 from langgraph_nappai.core.errors import UnreadableError
 
 Blob: TypeAlias = bytes | tuple[str, bytes]  # plain bytes, or a cipher's name and its output
@@ -24,6 +25,15 @@ Cipher: TypeAlias = CipherProtocol | None
 
 LARGEST_CHUNK = 256 * 1024
 _SEALED = b"\xc1"  # begins no MessagePack value, and so no body of format 1 or 2
+
+
+# Not `os.urandom`, whose every call hands the interpreter's lock to another thread.
+_random = random.Random()
+after_fork(_random.seed)
+
+
+def new_nonce() -> bytes:
+    return _random.randbytes(6)
 
 
 def seal(content: object) -> bytes:
@@ -81,7 +91,7 @@ class Branch:
     def append(self, data: bytes, nonce: bytes | None = None) -> None:
         self.data += data
         self.ends.append(len(self.data))
-        self.nonces.append(nonce or os.urandom(6))
+        self.nonces.append(nonce or new_nonce())
 
     def up_to(self, end: int) -> Branch:
         """This branch if it stops at `end`, or else a copy that does."""

@@ -36,6 +36,7 @@ _CLASSES: dict[str, type[BaseMessage]] = {
 }
 KNOWN = frozenset(_CLASSES.values())
 _FIELDS = {cls: set(cls.model_fields) for cls in KNOWN}
+_FREE: dict[str, type] = {"content": str, "id": str, "response_metadata": dict}
 _lately_valid: set[tuple[type, int]] = set()
 _PLAIN_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
@@ -78,7 +79,7 @@ def prove(
         while slices and slices[-1].at > size:
             slices.pop()
         is_new = type(entries[index]) is dict and not (slices and slices[-1].stop >= stop)
-        if is_new and not _survives_validation(type(items[index]), packed):
+        if is_new and not _survives_validation(type(items[index]), entries[index]):
             entries[index] = serialized(items[index], serde)
             intact = False
     return intact
@@ -136,8 +137,10 @@ def _is_plain(entry: object) -> bool:
     return True
 
 
-def _survives_validation(cls: type[BaseMessage], packed: bytes) -> bool:
-    """A new message is seen twice in a row: among its task's writes, and then in its channel."""
+def _survives_validation(cls: type[BaseMessage], fields: dict[str, Any]) -> bool:
+    """Validation keeps any text and any metadata, so messages that differ in those fare alike."""
+    blanks = {name: kind() for name, kind in _FREE.items() if type(fields.get(name)) is kind}
+    packed = pack(fields | blanks)
     if (key := (cls, hash(packed))) not in _lately_valid:
         try:
             if pack(cls(**ormsgpack.unpackb(packed)).__dict__) != packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -203,7 +204,7 @@ def _pack(value: Value | None) -> Any:
     if value is None or not value.tips:
         return value and (value.type, value.literal)
     tips = [(tip.chain, tip.end, tip.nonce) for tip in value.tips]
-    return value.type, value.literal, tips, value.layout
+    return value.type, value.literal, tips, list(value.layout)
 
 
 def _unpack(packed: list[Any]) -> Value:
@@ -212,4 +213,4 @@ def _unpack(packed: list[Any]) -> Value:
     if not rest:
         return Value(type_, literal)
     tips, layout = rest if len(rest) == 2 else ([rest], ())  # format 1 has one tip, and no layout
-    return Value(type_, literal, tuple(Tip(*tip) for tip in tips), tuple(layout))
+    return Value(type_, literal, tuple(Tip(*tip) for tip in tips), array("Q", layout))

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import threading
 import zlib
+from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from langgraph_nappai.format.chunks import (
     Tip,
     decrypt,
     encrypt,
+    new_nonce,
 )
 from langgraph_nappai.format.matching import SHORTEST_SLICE, Slice, agreeing, search
 
@@ -45,7 +46,7 @@ class Value(NamedTuple):
     literal: Blob
     tips: tuple[Tip, ...] = ()
     # For each slice: the number of literal bytes before it, its tip's index, its start and size.
-    layout: tuple[int, ...] = ()
+    layout: Sequence[int] = ()
 
     @property
     def size(self) -> int:
@@ -203,7 +204,7 @@ class Chunker:
             stop = following.at if following else len(data) - _MARGIN
             if stop - at >= SHORTEST_SLICE and not is_small:
                 home = home or Branch(
-                    _chain_prefix(target.channel) + os.urandom(6).hex(), self._cipher is not None
+                    _chain_prefix(target.channel) + new_nonce().hex(), self._cipher is not None
                 )
                 _extend(complete, Slice(at, stop - at, home, len(home.data) + len(new)))
                 new += memoryview(data)[at:stop]
@@ -219,16 +220,17 @@ class Chunker:
         reach: dict[Branch, int] = {}
         for one in slices:
             reach[one.branch] = max(reach.get(one.branch, 0), one.start + one.size)
-        branches, literal, layout, at = list(reach), [], list[int](), 0
+        branches, literal, at = list(reach), [], 0
+        layout = array("Q")  # takes a quarter of the memory that a tuple of these would
         for one in slices:
             literal.append(data[at : one.at])
-            layout += (one.at - at, branches.index(one.branch), one.start, one.size)
+            layout.extend((one.at - at, branches.index(one.branch), one.start, one.size))
             at = one.stop
         for branch in branches:
             self._shareable[branch] = self._shareable.pop(branch, 0)
         tips = tuple(branch.tip(offset) for branch, offset in reach.items())
         blob = encrypt(b"".join([*literal, data[at:]]), self._cipher)
-        return Value(type_, blob, tips, tuple(layout))
+        return Value(type_, blob, tips, layout[:])
 
 
 @functools.lru_cache(16)

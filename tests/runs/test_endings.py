@@ -303,7 +303,7 @@ def test_a_run_that_its_checkpointers_storage_failed_is_pending(on_sqlite, calle
     caller.say(echo_graph(saver), "a")
     refuse_rows(on_sqlite.folder / "agent.db", "re: b")
     with pytest.raises(StorageError, match="no room"):
-        caller.say(echo_graph(saver), "b")
+        caller.say(echo_graph(saver, during=lambda: saver.get_thread("t")), "b")  # stores its start
     assert_left(on_sqlite.saver("agent.db"), "pending")
 
 

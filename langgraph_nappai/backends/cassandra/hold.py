@@ -129,8 +129,9 @@ class CassandraHold(StoredHold):
         life = labels_life(thread.header, row_life(ledger.ttl), has_rows)
         if not has_rows and thread.header.kept_for is None:
             life = MARKER_LIFE
-        # Each of them may itself have been taking the thread over, and gone this far ahead.
-        at = max(self._claim_at, thread.last_at) + _AHEAD * len(lapsed)
+        # Each of them may itself have gone ahead, to take the thread over or to delete it.
+        jumps = len(lapsed) + sum(claim.purpose == "erase" for claim in lapsed)
+        at = max(self._claim_at, thread.last_at) + _AHEAD * jumps
         calls = [call_for(self._owner, state_row(thread.header, ledger, life), at)]
         calls += [
             call_for(self._owner, Delete(CHECKPOINTS, CLAIMS, claim.id), claim.at + 1)
@@ -223,7 +224,7 @@ class CassandraHold(StoredHold):
         timed = [(row, at) for row in header_rows]
         for row in self._label_rows(commit, life, renews):
             # Just above the label that was seen, so that a later `update_thread` stands.
-            seen = self.thread.rows.get(row.part or "")
+            seen = None if self._starts_life(commit) else self.thread.rows.get(row.part or "")
             timed.append((row, seen.at + 1 if seen else at))
         last = [call_for(self._owner, *one) for one in timed] + self._summary(commit, at, renews)
         others = self._lister.leaving_runs(commit.ended_runs, self._index_time())
@@ -252,31 +253,41 @@ class CassandraHold(StoredHold):
             last = [call_for(self._owner, row, at) for row in switch]
             yield from self._write(self._calls(commit, at), [], last + self._summary(commit, at))
             yield from self._check()
-        if commit.epoch:
-            self._clock = max(at, (yield from self._backend.states_written_at(thread.id))) + _AHEAD
+        if commit.epoch:  # a write of the run that it has evicted may still be on its way
+            self._clock += _AHEAD
         if commit.is_empty:
             before, switch = self.tick(), []
+        removals = self._clearing(before, switch)
+        if commit.epoch:
+            removals += yield from self._deleting(commit, before)
         at, lister = max(at, thread.last_at), self._lister
-        entries = lister.leaving_runs(old_runs - commit.new_runs, at)
-        entries += lister.leaving_all_but(commit.ledger.listing, at)
         # After a copy, what is left of the old thread only takes up room.
         with suppress(*([StorageError] if commit.has_rows else [])):
-            yield from index.write(self._database, entries)
-            yield from self._database.write(self._clearing(commit, before, switch))
+            yield from index.write(
+                self._database, lister.leaving_runs(old_runs - commit.new_runs, at)
+            )
+            yield from self._database.write(removals)
+            yield from index.write(
+                self._database, lister.leaving_all_but(commit.ledger.listing, at)
+            )
         return commit.ledger
 
-    def _clearing(self, commit: Commit, before: int, kept: list[Change]) -> list[Call]:
-        """Removes the rows that were written `before`, and after a delete leaves its mark."""
-        owner = self._owner
-        top, end = (HEADER, HEADER) if commit.epoch else (LAST_ID, layout.STATES)
+    def _clearing(self, before: int, kept: list[Change]) -> list[Call]:
+        """Removes the checkpoints, chunks and rows of the header that were written `before`."""
         parts = {*self.thread.rows, layout.STATE} - {layout.EPOCH, *(row.part for row in kept)}
         removals = [Delete(CHECKPOINTS, HEADER, part) for part in parts]
-        removals.append(Delete(CHECKPOINTS, top, and_below=True))
-        calls = [call_for(owner, removal, before + 1) for removal in removals]
-        calls.append((statements.DELETE_BETWEEN, (before, owner, CHECKPOINTS, end)))
-        if commit.epoch:
-            calls += [call_for(owner, row, self.tick()) for row in self._header_rows(commit, 0)]
-        return calls
+        removals.append(Delete(CHECKPOINTS, LAST_ID, and_below=True))
+        calls = [call_for(self._owner, removal, before + 1) for removal in removals]
+        others = (before, self._owner, CHECKPOINTS, layout.STATES)
+        return [*calls, (statements.DELETE_BETWEEN, others)]
+
+    def _deleting(self, commit: Commit, before: int) -> Steps[list[Call]]:
+        """Also removes the named states and any labels that are new, and leaves the epoch."""
+        labels = call_for(self._owner, Delete(CHECKPOINTS, HEADER), before + 1)
+        self._clock = max(self._clock, (yield from self._backend.states_written_at(self.thread.id)))
+        states = statements.DELETE_BETWEEN, (self.tick(), self._owner, CHUNKS + HEADER, HEADER)
+        [epoch] = self._header_rows(commit, 0)
+        return [labels, states, call_for(self._owner, epoch, self.tick())]
 
     def _calls(self, commit: Commit, at: int) -> list[Call]:
         life = row_life(commit.ledger.ttl)

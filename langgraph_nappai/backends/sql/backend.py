@@ -208,8 +208,7 @@ class SqlHold(StoredHold):
             return [(sql.unlist, [owner])]
         if header.is_legacy:  # its scopes have no labels from which to list it anew
             return [(sql.relist, (*fields, owner))]
-        is_new = commit.clears or before.is_legacy or layout.BORN not in self.thread.rows
-        if is_new or is_relabelled:
+        if self._starts_life(commit) or before.is_legacy or is_relabelled:
             listed = (sql.list, (owner, b"", *fields, labels_life(header, 0, commit.has_rows)))
             return [(sql.unlist, [owner]), listed, (sql.list_scopes, [owner])]
         is_moved = header.status != "pending" and header.stamp != before.stamp

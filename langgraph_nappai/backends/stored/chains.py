@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from langgraph_nappai.backends.stored.rows import CHUNK_ID, CHUNKS, HEADER, SECTIONS_PER_READ
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, together
-from langgraph_nappai.format.chunks import Cipher, Tip, link
+from langgraph_nappai.format.chunks import Cipher, Tip
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.stored.thread import StoredThread
@@ -29,7 +29,6 @@ def load(thread: StoredThread, tips: list[Tip], cipher: Cipher) -> Steps[bool]:
 def _read(
     thread: StoredThread, tips: list[Tip], cipher: Cipher, thorough: bool
 ) -> Steps[list[Tip]]:
-    tips = _link(thread, tips, {}, cipher)
     # First only what lies beyond the bytes in hand. Another branch needs the rest as well.
     for from_start in (thorough, True):
         spans: dict[str, tuple[int, int]] = {}
@@ -43,24 +42,10 @@ def _read(
         for page in (yield from together(reads, 4)):
             for section, row in page:
                 bodies.setdefault(section[1:], []).append(row.body)
-        tips = _link(thread, tips, bodies, cipher)
+        tips = thread.link(tips, bodies, cipher)
         if not tips or not any(low for low, _ in spans.values()):
             break
     return tips
-
-
-def _link(
-    thread: StoredThread, tips: list[Tip], bodies: dict[str, list[bytes]], cipher: Cipher
-) -> list[Tip]:
-    """Return the tips that these bodies do not reach."""
-    with thread.guard:
-        for tip in sorted(tips, key=lambda tip: -tip.end):
-            known = thread.branches.get(tip.chain, [])
-            tip.branch = next((b for b in known if b.has(tip.end, tip.nonce)), None)
-            tip.branch = tip.branch or link(tip, bodies.get(tip.chain, ()), known, cipher)
-            if tip.branch and tip.branch not in known:
-                thread.branches[tip.chain] = [*known, tip.branch]
-    return [tip for tip in tips if tip.branch is None]
 
 
 def _reads(spans: dict[str, tuple[int, int]]) -> Iterator[tuple[list[str], str, str]]:

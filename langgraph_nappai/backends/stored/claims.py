@@ -8,7 +8,6 @@ the next worker takes the thread over.
 from __future__ import annotations
 
 import logging
-import os
 import random
 import time
 from abc import abstractmethod
@@ -22,6 +21,7 @@ from langgraph_nappai.checkpoint.backend import LONG, Hold, Purpose
 from langgraph_nappai.core.concurrency import Alarm
 from langgraph_nappai.core.errors import NappaiError, StorageError, UnreadableError, deleted
 from langgraph_nappai.core.steps import Steps, in_thread, outcome, run, sleep
+from langgraph_nappai.format.chunks import new_nonce
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.stored.backend import StoredBackend
@@ -34,7 +34,7 @@ _LONGEST_POLL = 0.25  # seconds
 
 
 def new_tag() -> str:
-    return os.urandom(6).hex()
+    return new_nonce().hex()
 
 
 class ClaimedHold(Hold):

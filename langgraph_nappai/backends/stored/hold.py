@@ -316,6 +316,10 @@ class StoredHold(ClaimedHold):
             ledger = ledger._replace(ttl=0 if header.is_pinned else self._backend.ttl)
         return ledger._replace(holder=self._tag)
 
+    def _starts_life(self, commit: Commit) -> bool:
+        """If so, it rests on no earlier row, as an erase that failed may yet remove those."""
+        return commit.clears or not (self._stored.status or self._stored.is_legacy)
+
     def _header_rows(self, commit: Commit, life: float, renews: bool = False) -> list[Change]:
         """The rows that go with a commit, given the life of the thread's other rows."""
         header, ledger, seen = commit.header, commit.ledger, self.thread.rows
@@ -326,7 +330,7 @@ class StoredHold(ClaimedHold):
         older = (part for part in seen.keys() - layout.PARTS if not part.startswith(layout.LABEL))
         changes: list[Change] = [Delete(CHECKPOINTS, HEADER, part) for part in older]
         changes.append(state_row(header, ledger, labels_life(header, life, commit.has_rows)))
-        born = None if commit.clears or renews else seen.get(layout.BORN)
+        born = None if self._starts_life(commit) or renews else seen.get(layout.BORN)
         if commit.has_rows and not (born and born.note == str(FORMAT)):
             left = min(life, born.life) if born and born.life else life
             changes.append(Put(CHECKPOINTS, HEADER, layout.BORN, str(FORMAT), None, left))
@@ -340,8 +344,7 @@ class StoredHold(ClaimedHold):
         header, labels = commit.header, commit.labels
         if not commit.has_rows and header.kept_for is None:
             return []
-        is_new = commit.clears or layout.BORN not in self.thread.rows
-        if renews or is_new or header.kept_for != self._stored.kept_for:
+        if renews or self._starts_life(commit) or header.kept_for != self._stored.kept_for:
             labels = {**self.thread.labels, **labels}
         life = labels_life(header, life, commit.has_rows)
         return [label_row(part, label, life) for part, label in labels.items()]

@@ -15,7 +15,7 @@ from langgraph_nappai.backends.stored.rows import CHECKPOINTS, CHUNKS, CLAIMS, H
 from langgraph_nappai.checkpoint.backend import LAST_ID, Entries, Purpose, Thread
 from langgraph_nappai.core.errors import OutdatedError, UnreadableError, check_format
 from langgraph_nappai.core.steps import DONE, Steps, together
-from langgraph_nappai.format.chunks import Branch, Cipher, Tip, unseal
+from langgraph_nappai.format.chunks import Branch, Cipher, Tip, link, unseal
 from langgraph_nappai.format.records import (
     FORMAT,
     ROOT,
@@ -155,7 +155,19 @@ class StoredThread(Thread):
 
     def load(self, values: Iterable[Value], cipher: Cipher) -> Steps[None]:
         tips = [tip for value in values for tip in value.tips if tip.branch is None]
+        tips = tips and self.link(tips, {}, cipher)
         return self._load(tips, cipher) if tips else DONE
+
+    def link(self, tips: list[Tip], bodies: dict[str, list[bytes]], cipher: Cipher) -> list[Tip]:
+        """Give tips their branches, from those in hand and these chunks. Return the others."""
+        with self.guard:
+            for tip in sorted(tips, key=lambda tip: -tip.end):
+                known = self.branches.get(tip.chain, [])
+                tip.branch = next((b for b in known if b.has(tip.end, tip.nonce)), None)
+                tip.branch = tip.branch or link(tip, bodies.get(tip.chain, ()), known, cipher)
+                if tip.branch and tip.branch not in known:
+                    self.branches[tip.chain] = [*known, tip.branch]
+        return [tip for tip in tips if tip.branch is None]
 
     def stored_bytes(self, survey: Survey) -> Steps[int]:
         size = 0
