@@ -24,7 +24,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint import listing, reading, resuming, transcript_channel, writing
 from langgraph_nappai.checkpoint.backend import Thread
-from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
+from langgraph_nappai.checkpoint.metadata import STEP_KEYS, MetadataRules, merged, passed_in
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.core import inputs, private
@@ -73,7 +73,7 @@ class Saver(BaseCheckpointSaver[Any]):
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
         thread_id, ns, id = _locate(config)
-        run = self._run_of(config, thread_id)
+        run = Run.of(config["configurable"], self.threads.turns, thread_id)
         loop = private.starting_loop() if private.control_of(config["configurable"]) else None
         if loop and ns == ROOT and not (run and run.is_open and run.loop is loop):
             return self._begin(Run(self.threads.turns, thread_id, loop), config, id)
@@ -99,9 +99,9 @@ class Saver(BaseCheckpointSaver[Any]):
         found = yield from self._open(thread, ROOT, id, run, run.loop)
         if found is None and id:
             raise writing.missing(thread.id, id)
-        run.offered = self.metadata_rules.offered(config)
-        _, run.passed = gather(run.offered, {})
-        yield from threads.note_begin(codec, run)
+        offered = self.metadata_rules.offered(config)
+        run.metadata = merged(offered, {})
+        yield from threads.note_begin(codec, run, passed_in(offered, {}))
         if found and mirror and not run.is_resume:
             answered = yield from mirror.answer_left_calls(codec, run.hold, found, run.loop.input)
             found = (yield from self._open(thread, ROOT, answered)) if answered else found
@@ -119,9 +119,14 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def add(turn: Turn) -> Steps[None]:
             run = turn if isinstance(turn, Run) else None
-            offered = run.offered if run and ns == ROOT else self.metadata_rules.offered(config)
-            stored, passed = gather(offered, metadata)
-            parent_id = yield from self._stored_id(turn, named)
+            if run and ns == ROOT and STEP_KEYS.issuperset(metadata):
+                stored, passed = {**metadata, **run.metadata, **metadata}, {}
+            else:
+                offered = self.metadata_rules.offered(config)
+                stored, passed = merged(offered, metadata), passed_in(offered, metadata)
+            parent_id = named
+            if rewound := _rewind_named(named):
+                parent_id = yield from self._store_rewind(turn, rewound)
             if run is None:
                 base = (ns, parent_id) if parent_id else writing.caller_of(ns, stored)
                 yield from self._prepare_alone(turn, base, is_stored=bool(parent_id))
@@ -146,7 +151,8 @@ class Saver(BaseCheckpointSaver[Any]):
             raise ValueError("put_writes needs a checkpoint_id in its config")
 
         def add(turn: Turn) -> Steps[None]:
-            place = ns, (yield from self._stored_id(turn, named)) or named
+            rewound = _rewind_named(named)
+            place = ns, (yield from self._store_rewind(turn, rewound)) if rewound else named
             if not isinstance(turn, Run):
                 yield from self._prepare_alone(turn, place, is_stored=False)
             codec = turn.hold.thread.codec(self.serde)
@@ -170,7 +176,7 @@ class Saver(BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, thread_id: str, ns: str, add: Callable[[Turn], Steps[None]]
     ) -> Steps[None]:
         """A write goes into its run. Any other takes the thread, and is like a run of its own."""
-        run = self._run_of(config, thread_id)
+        run = Run.of(config["configurable"], self.threads.turns, thread_id)
         if run and run.is_open:
             return add(run)
         writer, seen = _lone_writer(config, ROOT), _last_reading.get()
@@ -240,11 +246,9 @@ class Saver(BaseCheckpointSaver[Any]):
             yield from thread.share(entry.record.values(), codec.cipher)
         return resuming.prepare(loop, run, found) if run and loop and is_resumed else found
 
-    def _stored_id(self, turn: Turn, id: str | None) -> Steps[str | None]:
+    def _store_rewind(self, turn: Turn, named: Rewind) -> Steps[str]:
         """A rewind is stored when something is first written on top of it."""
-        named, thread = _rewind_named(id), turn.hold.thread
-        if named is None:
-            return id
+        thread = turn.hold.thread
         if not named.own_id:  # it has not been read, so the write cannot be based on it
             raise writing.missing(thread.id, str(named))
         stored = yield from thread.entry(ROOT, named.own_id)
@@ -346,7 +350,8 @@ class Saver(BaseCheckpointSaver[Any]):
     def _read_more(self, config: RunnableConfig, read: Callable[[Thread], Steps[T]]) -> Steps[T]:
         """LangGraph asks for this right after a checkpoint, so what was read for that will do."""
         thread_id, ns, id = _locate(config)
-        run, turns = self._run_of(config, thread_id), self.threads.turns
+        turns = self.threads.turns
+        run = Run.of(config["configurable"], turns, thread_id)
         if run and run.is_open:
             return (yield from read(run.hold.thread))
         known = turns.backend.recall(thread_id)
@@ -358,9 +363,6 @@ class Saver(BaseCheckpointSaver[Any]):
             return (yield from read((yield from turns.read(thread_id))))
 
         return (yield from retrying(attempt))
-
-    def _run_of(self, config: RunnableConfig, thread_id: str) -> Run | None:
-        return Run.of(config["configurable"], self.threads.turns, thread_id)
 
     def _rewinder(self, thread: Thread) -> Rewinder:
         return Rewinder(thread.codec(self.serde), thread, self.threads.messages_key)

@@ -39,7 +39,7 @@ class Threads:
         self.messages_key = str(messages_key).strip()
         self._keep_last = keep_last
 
-    def note_begin(self, codec: Codec, run: Run) -> Steps[None]:
+    def note_begin(self, codec: Codec, run: Run, passed: Mapping[str, Any]) -> Steps[None]:
         """Put the thread in its user's index, and say that a run is under way.
 
         New input counts only from its first checkpoint. If it died before that, whoever took the
@@ -47,7 +47,7 @@ class Threads:
         """
         hold = run.hold
         run.overtake()
-        yield from self.upgrade(codec, hold, run.passed, is_used=True)
+        yield from self.upgrade(codec, hold, passed, is_used=True)
         header = hold.thread.header
         run.status_before, run.stamp_before, run.has_begun = header.status, header.stamp, True
         if hold.thread.latest and (run.is_resume or run.status_before == "finished"):
@@ -73,8 +73,6 @@ class Threads:
         if isinstance(turn, Run):
             turn.check_not_overtaken(put.checkpoint["id"])
             status = turn.status_if_due(put.checkpoint["channel_values"], put.new_versions)
-            passed = {k: v for k, v in passed.items() if turn.passed.get(k) != v}
-            turn.passed |= passed
         record, appended = yield from writing.add_checkpoint(codec, hold, put, status)
         if passed or not isinstance(turn, Run):
             yield from self.upgrade(codec, hold, passed, is_used=True)

@@ -57,6 +57,7 @@ class Thread(ABC):
         self.guard = threading.RLock()  # never held across a wait
         # The branches that new values may share, the last used last, and how far each is stored.
         self.shareable: dict[Branch, int] = {}
+        self.last_added: Record | None = None  # if it is the latest, as its branches are there
         self._codec: Codec | None = None
 
     @abstractmethod

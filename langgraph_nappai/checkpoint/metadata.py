@@ -22,7 +22,8 @@ from langgraph_nappai.format.records import Label
 
 SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
 DELTA_COUNTERS = "counters_since_delta_snapshot"
-_ENGINE_KEYS = {"source", "step", "parents", DELTA_COUNTERS, *base.EXCLUDED_METADATA_KEYS}
+STEP_KEYS = {"source", "step", "parents", DELTA_COUNTERS}  # what LangGraph says of each step
+_ENGINE_KEYS = {*STEP_KEYS, *base.EXCLUDED_METADATA_KEYS}
 _ENGINE_PREFIXES = ("__", "ls_", "lc_")
 _SCALARS = (str, int, float, UUID, type(None))
 _WITHHELD = object()
@@ -65,19 +66,19 @@ def _is_copy(value: object, original: object) -> bool:
     return value == original if isinstance(original, _SCALARS) else type(value) is type(original)
 
 
-def gather(
-    offered: dict[str, Any], given: base.CheckpointMetadata
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A checkpoint's metadata, and the part of it that the caller passed."""
-    merged = base.get_checkpoint_metadata({"metadata": offered}, given)
-    metadata = {key: value for key, value in merged.items() if offered.get(key) is not _WITHHELD}
-    if not offered and _ENGINE_KEYS.issuperset(metadata):
-        return metadata, {}
+def merged(offered: dict[str, Any], given: base.CheckpointMetadata) -> dict[str, Any]:
+    """A checkpoint's metadata."""
+    whole = base.get_checkpoint_metadata({"metadata": offered}, given)
+    return {key: value for key, value in whole.items() if offered.get(key) is not _WITHHELD}
+
+
+def passed_in(offered: dict[str, Any], given: base.CheckpointMetadata) -> dict[str, Any]:
+    """The part of it that the caller passed, for the thread's metadata."""
     # LangGraph leaves a UUID out of a checkpoint's metadata, but it is a usual user id.
     ids = {key: str(value) for key, value in offered.items() if isinstance(value, UUID)}
-    return metadata, {
+    return {
         key: value
-        for key, value in (ids | metadata).items()
+        for key, value in (ids | merged(offered, given)).items()
         if key not in _ENGINE_KEYS and not key.startswith(_ENGINE_PREFIXES)
     }
 

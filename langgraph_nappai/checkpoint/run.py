@@ -35,8 +35,7 @@ class Run(Turn):
         self.status_before: Status | None = None
         self.stamp_before = 0
         self.has_failed_to_store = False
-        self.offered: dict[str, Any] = {}  # the metadata in its config
-        self.passed: dict[str, Any] = {}  # what it has put in the thread's metadata
+        self.metadata: dict[str, Any] = {}  # what its config adds to that of each checkpoint
         self.keeps_old_answer = False
         self.answered_again: set[str] = set()  # the tasks whose last answer its input replaces
 

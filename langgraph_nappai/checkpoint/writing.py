@@ -84,6 +84,7 @@ def add_checkpoint(
             caller_ns, caller_id = record.caller
             entries.append((caller_ns, Entry(caller_id, children=(ns,))))
         hold.add(header._replace(status=status, stamp=record.stamp), entries, cipher=codec.cipher)
+        thread.last_added = record if thread.latest and thread.latest.id == id else None
     return record, appended
 
 
@@ -149,7 +150,8 @@ def _parent(codec: Codec, thread: Thread, put: PutRequest, parent_id: str) -> St
         return None
     if id <= parent_id and ticks_of(id) and ticks_of(parent_id):
         raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
-    yield from thread.share(parent.values(), codec.cipher)
+    if parent is not thread.last_added:
+        yield from thread.share(parent.values(), codec.cipher)
     return parent
 
 
@@ -178,8 +180,8 @@ def _channels(
             channels[name] = old
             appended.add(name)
             continue
-        if name not in values:
-            channels[name] = version, None
+        if values.get(name) is None:  # as most triggers are
+            channels[name] = version, codec.none if name in values else None
             continue
         given, is_state = values[name], not is_trigger(name)
         previous = old[1] if old and is_state else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -67,6 +68,10 @@ class Codec:
         self.chunker = Chunker(self.cipher, shareable, guard)
         is_stock = type(self.inner) is JsonPlusSerializer
         self._quick = is_stock and not private.has_custom_unpacking(self.inner)
+
+    @functools.cached_property
+    def none(self) -> Value:
+        return self.pack(None)
 
     def pack(self, obj: object) -> Value:
         """A small part of a record, such as its metadata."""

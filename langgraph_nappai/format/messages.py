@@ -9,6 +9,7 @@ serializer instead.
 
 from __future__ import annotations
 
+import functools
 import gc
 from typing import Any
 
@@ -36,7 +37,7 @@ _CLASSES: dict[str, type[BaseMessage]] = {
 }
 KNOWN = frozenset(_CLASSES.values())
 _FIELDS = {cls: set(cls.model_fields) for cls in KNOWN}
-_FREE: dict[str, type] = {"content": str, "id": str, "response_metadata": dict}
+_BLANKS = {"content": "", "id": "", "response_metadata": {}}
 _lately_valid: set[tuple[type, int]] = set()
 _PLAIN_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
@@ -45,6 +46,7 @@ _PLAIN_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
+pack = functools.partial(ormsgpack.packb, option=_PLAIN_ONLY)
 
 
 def as_entries(items: list[Any], serde: SerializerProtocol) -> tuple[list[Any], bytes]:
@@ -74,12 +76,12 @@ def prove(
     for index in reversed(range(len(entries))):
         if size <= proven:
             break
-        packed = pack(entries[index])
-        stop, size = size, size - len(packed)
+        entry, stop = entries[index], size
+        size -= len(pack(entry)) if slices or proven else 0
         while slices and slices[-1].at > size:
             slices.pop()
-        is_new = type(entries[index]) is dict and not (slices and slices[-1].stop >= stop)
-        if is_new and not _survives_validation(type(items[index]), entries[index]):
+        is_new = type(entry) is dict and not (slices and slices[-1].stop >= stop)
+        if is_new and not _survives_validation(type(items[index]), entry):
             entries[index] = serialized(items[index], serde)
             intact = False
     return intact
@@ -125,10 +127,6 @@ def serialized(item: object, serde: SerializerProtocol) -> tuple[str, bytes]:
     return serde.dumps_typed([item])  # in a list, where the serializer would have met it
 
 
-def pack(entries: object) -> bytes:
-    return ormsgpack.packb(entries, option=_PLAIN_ONLY)
-
-
 def _is_plain(entry: object) -> bool:
     try:
         pack(entry)
@@ -139,8 +137,11 @@ def _is_plain(entry: object) -> bool:
 
 def _survives_validation(cls: type[BaseMessage], fields: dict[str, Any]) -> bool:
     """Validation keeps any text and any metadata, so messages that differ in those fare alike."""
-    blanks = {name: kind() for name, kind in _FREE.items() if type(fields.get(name)) is kind}
-    packed = pack(fields | blanks)
+    fields = fields.copy()
+    for name, blank in _BLANKS.items():
+        if type(fields.get(name)) is type(blank):
+            fields[name] = blank
+    packed = pack(fields)
     if (key := (cls, hash(packed))) not in _lately_valid:
         try:
             if pack(cls(**ormsgpack.unpackb(packed)).__dict__) != packed:

@@ -213,4 +213,4 @@ def _unpack(packed: list[Any]) -> Value:
     if not rest:
         return Value(type_, literal)
     tips, layout = rest if len(rest) == 2 else ([rest], ())  # format 1 has one tip, and no layout
-    return Value(type_, literal, tuple(Tip(*tip) for tip in tips), array("Q", layout))
+    return Value(type_, literal, tuple(Tip(*tip) for tip in tips), array("I", layout))

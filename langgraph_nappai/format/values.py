@@ -66,6 +66,10 @@ class Match(NamedTuple):
     slices: list[Slice]
     unchanged: int = 0  # leading bytes that, the header aside, are as in the version before
     appended: bool = False  # all of the version before is among them
+    extends: bool = False  # that is one whole chain, to which the rest can be appended
+
+
+_NOTHING = Match([])
 
 
 def _header_size(data: bytes) -> int:
@@ -111,12 +115,12 @@ class Chunker:
 
     def store(self, type_: str, data: bytes, target: Target, match: Match | None = None) -> Value:
         inline = self._smallest + _MARGIN if target.lasting or target.previous else INLINE
-        if not (data or self._cipher):
-            return _empty(type_)
         if len(data) <= inline:
             return Value(type_, self._cipher.encrypt(data) if self._cipher else data)
         with self._guard:
-            slices = (match or self.match(data, target)).slices
+            slices, _, _, extends = match or self.match(data, target)
+            if extends and (grown := self._grow(type_, data, *slices)):
+                return grown
             slices = _affordable(slices, len(data), target) if target.previous else slices
             home = self._home(target)
             if target.lasting and _is_wasteful(slices, len(data), home):
@@ -128,10 +132,14 @@ class Chunker:
     def match(self, data: bytes, target: Target) -> Match:
         previous = target.previous
         if previous is None and not target.lasting and len(data) <= INLINE:
-            return Match([])
+            return _NOTHING
         with self._guard:
-            match = Match([]) if previous is None else self._common_start(data, previous)
-            if len(data) - match.unchanged < SHORTEST_SLICE:
+            match = Match([])
+            if previous:
+                match = self._extension(data, previous, target) or self._common_start(
+                    data, previous
+                )
+            if match.extends or len(data) - match.unchanged < SHORTEST_SLICE:
                 return match
             if previous is None:
                 branches: Collection[Branch] = list(reversed(self._shareable))
@@ -151,6 +159,35 @@ class Chunker:
             ]
             search(data, match.slices, [one for one in sources if one[1] < len(one[0].data)])
             return match
+
+    def _extension(self, data: bytes, previous: Value, target: Target) -> Match | None:
+        """The usual step of a chat, which needs no search."""
+        _, literal, tips, layout = previous
+        branch = tips[0].branch if len(layout) == 4 else None
+        if not (branch and type(literal) is bytes and not self._cipher):
+            return None
+        at, size, end = _header_size(data), len(branch.data), literal[layout[0] :]
+        is_whole = (layout[0], layout[2], layout[3]) == (_header_size(literal), 0, size)
+        is_home = branch.chain.startswith(_chain_prefix(target.channel))
+        if (
+            is_whole
+            and is_home
+            and data.startswith(branch.data, at)
+            and data.startswith(end, at + size)
+        ):
+            return Match([Slice(at, size, branch, 0)], at + size + len(end), True, True)
+        return None
+
+    def _grow(self, type_: str, data: bytes, old: Slice) -> Value | None:
+        at, size, branch, _ = old
+        new = data[at + size : -_MARGIN]
+        if size != len(branch.data) or not SHORTEST_SLICE <= len(new) <= LARGEST_CHUNK:
+            return None
+        branch.append(new)
+        self._shareable[branch] = self._shareable.pop(branch, 0)
+        size += len(new)
+        literal = data[:at] + data[-_MARGIN:]
+        return Value(type_, literal, (branch.tip(size),), array("I", (at, 0, 0, size)))
 
     def _may_use(self, branch: Branch) -> bool:
         return branch.encrypted == (self._cipher is not None)
@@ -214,29 +251,24 @@ class Chunker:
         if home:
             for start in range(0, len(new), LARGEST_CHUNK):
                 home.append(bytes(new[start : start + LARGEST_CHUNK]))
-        return self._value(type_, data, complete)
+        return self._value(type_, data, complete, target.previous.tips if target.previous else ())
 
-    def _value(self, type_: str, data: bytes, slices: list[Slice]) -> Value:
+    def _value(self, type_: str, data: bytes, slices: list[Slice], old: Sequence[Tip]) -> Value:
         reach: dict[Branch, int] = {}
         for one in slices:
             reach[one.branch] = max(reach.get(one.branch, 0), one.start + one.size)
         branches, literal, at = list(reach), [], 0
-        layout = array("Q")  # takes a quarter of the memory that a tuple of these would
+        layout = array("I")  # far smaller than a tuple of many numbers
         for one in slices:
             literal.append(data[at : one.at])
             layout.extend((one.at - at, branches.index(one.branch), one.start, one.size))
             at = one.stop
         for branch in branches:
             self._shareable[branch] = self._shareable.pop(branch, 0)
-        tips = tuple(branch.tip(offset) for branch, offset in reach.items())
+        known = {(tip.branch, tip.end): tip for tip in old}  # in RAM, these are worth sharing
+        tips = tuple(known.get((branch, end)) or branch.tip(end) for branch, end in reach.items())
         blob = encrypt(b"".join([*literal, data[at:]]), self._cipher)
         return Value(type_, blob, tips, layout[:])
-
-
-@functools.lru_cache(16)
-def _empty(type_: str) -> Value:
-    """Most triggers hold None, and in RAM all of those can be one object."""
-    return Value(type_, b"")
 
 
 def _view(branch: Branch, start: int, size: int) -> memoryview:

@@ -16,7 +16,7 @@ from langgraph_nappai.backends.ram.backend import RamBackend
 from langgraph_nappai.checkpoint import transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
-from langgraph_nappai.checkpoint.metadata import MetadataRules, gather
+from langgraph_nappai.checkpoint.metadata import MetadataRules, merged, passed_in
 from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint, how_it_stopped
 from langgraph_nappai.checkpointer import Checkpointer
@@ -98,20 +98,21 @@ def _as_put(
             )
     # Other savers copy the scalars of `configurable` into the metadata, secrets included.
     scalars = {k: v for k, v in found.metadata.items() if isinstance(v, str | int | float)}
-    metadata, passed = gather(rules.offered({"configurable": scalars}), found.metadata)
+    offered = rules.offered({"configurable": scalars})
+    metadata, passed = merged(offered, found.metadata), passed_in(offered, found.metadata)
     return PutRequest(ns, parent_id, checkpoint, metadata, checkpoint["channel_versions"]), passed
 
 
 def _tasks(
     codec: Codec, place: Place, found: CheckpointTuple, paths: dict[str, str]
 ) -> list[_Task]:
-    merged: dict[str, list[tuple[str, Any]]] = {}
+    by_task: dict[str, list[tuple[str, Any]]] = {}
     for task_id, channel, value in found.pending_writes or ():
-        merged.setdefault(str(task_id), []).append((channel, value))
+        by_task.setdefault(str(task_id), []).append((channel, value))
     # Where a path is not known, a number keeps the tasks in their order.
     return [
         _task(codec, place, task_id, paths.get(task_id, f"{number:08d}"), writes)
-        for number, (task_id, writes) in enumerate(merged.items())
+        for number, (task_id, writes) in enumerate(by_task.items())
     ]
 
 

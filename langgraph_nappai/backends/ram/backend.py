@@ -101,7 +101,7 @@ class RamHold(Hold):
         thread, backend = self.thread, self._backend
         with backend.guard:
             self.check()
-            if header.stamp != thread.header.stamp or self._id not in backend.written:
+            if self._id not in backend.written:
                 backend.note_write(thread)
             for ns, entry in entries:
                 thread.namespaces[ns].add(entry)
@@ -127,6 +127,8 @@ class RamHold(Hold):
             if backend.holds.get(self._id) is self:
                 del backend.holds[self._id]
                 self.thread.is_locked = self.thread.is_starting = False
+                if self._id in backend.written and self.thread.header.stamp != self.first_stamp:
+                    backend.note_write(self.thread)
                 backend.note_release(self.thread)
         return self.confirm()
 

@@ -200,7 +200,7 @@ class StoredThread(Thread):
     def _worth_keeping(self, head: Entry) -> int:
         """`keep_last` looks at every entry, and a delta channel at those back to its snapshot."""
         depths = head.record.delta_depths if head.record else None
-        return 2**60 if self.backend.keeps_last else max(depths.values()) + 3 if depths else 1
+        return 2**60 if self.backend.keeps_last else max(depths.values()) + 3 if depths else 2
 
     def _scan_all(self, namespaces: list[str]) -> Steps[Survey]:
         for ns in namespaces if self.commit else ():
