@@ -17,9 +17,10 @@ from langgraph_nappai.checkpoint.backend import Backend, Thread
 from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
-from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn, running_config
+from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NamedStateError, NappaiError, StorageError
+from langgraph_nappai.core.private import running_config
 from langgraph_nappai.core.steps import (
     DONE,
     Closing,

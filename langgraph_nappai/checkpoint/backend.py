@@ -10,7 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
@@ -29,9 +29,7 @@ from langgraph_nappai.format.records import (
     tips_of,
 )
 from langgraph_nappai.format.values import Value
-
-if TYPE_CHECKING:
-    from langgraph_nappai.states.encoding import SavedState
+from langgraph_nappai.states.encoding import SavedState
 
 # Why a thread is held. An "erase" takes it from those that may last long, and waits for the others.
 Purpose = Literal["run", "lock", "copy", "write", "erase"]

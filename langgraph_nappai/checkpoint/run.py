@@ -15,7 +15,7 @@ from langgraph.errors import GraphBubbleUp, GraphRecursionError
 from langgraph.types import Command
 
 from langgraph_nappai.checkpoint.progress import Progress
-from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, running_config, streaming
+from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, streaming
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import StorageError, ThreadBusyError
 from langgraph_nappai.core.steps import Steps, arun, in_thread, run
@@ -29,7 +29,7 @@ class Run(Turn):
         super().__init__(turns, thread_id, "run")
         self.loop = loop
         self.is_resume = loop.input is None or isinstance(loop.input, Command)
-        self._callers = [one for one in running_config().get(RUNS_KEY, ()) if one.is_open]
+        self._callers = [one for one in private.running_config().get(RUNS_KEY, ()) if one.is_open]
         self.is_sync = loop.durability == "sync"
         self.has_begun = False  # it was not refused
         self.status_before: Status | None = None

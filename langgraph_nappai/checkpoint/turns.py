@@ -12,12 +12,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
-
-from langchain_core.runnables.config import var_child_runnable_config
 
 from langgraph_nappai.checkpoint.backend import LONG, Backend, Purpose, Thread
 from langgraph_nappai.core import private
@@ -34,11 +32,6 @@ DEFAULT_TIMEOUT = 30  # seconds
 # stream in its context.
 RUNS_KEY = private.HIDDEN_CONFIG_PREFIX + "nappai_runs"
 streaming: ContextVar[tuple[Turn, ...]] = ContextVar("nappai_runs", default=())
-
-
-def running_config() -> Mapping[str, Any]:
-    """The `configurable` of the node that the caller is part of, if any."""
-    return (var_child_runnable_config.get() or {}).get("configurable") or {}
 
 
 class Turn:
@@ -206,7 +199,7 @@ class Turns:
     def _host(self, turn: Turn) -> Turn | None:
         """The innermost turn that lets this one in."""
         host, holders = None, self._queues.owners(turn.thread_id)
-        inside = (*streaming.get(), *running_config().get(RUNS_KEY, ())) if holders else ()
+        inside = (*streaming.get(), *private.running_config().get(RUNS_KEY, ())) if holders else ()
         while holders:
             if holders[0].lets_in(turn.purpose, inside):
                 host = holders[0]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, Protocol
 
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import id as id_generator
 from langgraph.checkpoint.serde import types
 from langgraph.checkpoint.serde.types import TASKS
@@ -73,6 +74,11 @@ def is_updating_state() -> bool:
 def control_of(configurable: Mapping[str, Any]) -> object:
     """An object that all calls of one run have in their config, and other calls have not."""
     return getattr(configurable.get("__pregel_runtime"), "control", None)
+
+
+def running_config() -> Mapping[str, Any]:
+    """The `configurable` of the node that the caller is part of, if any."""
+    return (var_child_runnable_config.get() or {}).get("configurable") or {}
 
 
 def _caller(functions: tuple[str, str], module: str) -> FrameType | None:

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from langgraph_nappai.checkpoint.turns import running_config
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NamedStateError, StorageError
+from langgraph_nappai.core.private import running_config
 
 
 class OperationStatus(StrEnum):
