@@ -211,6 +211,8 @@ class Saver(BaseCheckpointSaver[Any]):
 
         def attempt() -> Steps[CheckpointTuple | None]:
             is_latest = ns == ROOT and id is None
+            if writer:
+                yield from self.threads.turns.await_closing(thread_id)
             thread = yield from self.threads.read(self.serde, thread_id, absorbing=is_latest)
             if writer:
                 _last_reading.set(

@@ -87,7 +87,7 @@ class Threads:
         hold = run.hold
         codec = hold.thread.codec(serde)
         try:
-            if not run.was_overtaken:  # or else the status is that of the later run
+            if not run.was_overtaken:  # or else the status is that of the other run
                 yield from _note_status(codec, run, run.failure(error))
             yield from self._tidy(codec, run)
         except BaseException:

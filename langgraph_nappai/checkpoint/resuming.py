@@ -19,7 +19,7 @@ from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.progress import Progress, progress_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.core import private
-from langgraph_nappai.core.errors import ResumeError
+from langgraph_nappai.core.errors import ResumeError, ThreadBusyError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry
@@ -32,6 +32,8 @@ class NothingToResumeError(ResumeError, EmptyInputError):
 def check(codec: Codec, run: Run, checkpoint_id: str | None) -> Steps[None]:
     """Refuse a resume that cannot be meant, and settle what becomes of each answer."""
     thread, answer = run.hold.thread, getattr(run.loop.input, "resume", None)
+    if isinstance(run.parent, Run) and run.is_inside_run and run.parent.loop.durability == "exit":
+        raise ThreadBusyError(f"thread {thread.id!r} is not stored until its stream is closed")
     entry = yield from thread.find(ROOT, checkpoint_id)
     is_only_resume = answer is not None or run.loop.input is None
     is_gone = (yield from _never_ran(codec, thread, entry)) if answer is not None else not entry

@@ -30,6 +30,7 @@ class Run(Turn):
         self.loop = loop
         self.is_resume = loop.input is None or isinstance(loop.input, Command)
         self._callers = [one for one in private.running_config().get(RUNS_KEY, ()) if one.is_open]
+        self._called_at: tuple[Run, str | None] | None = None  # if a node of a run began this
         self.is_sync = loop.durability == "sync"
         self.has_begun = False  # it was not refused
         self.status_before: Status | None = None
@@ -95,14 +96,29 @@ class Run(Turn):
 
     def overtake(self) -> None:
         """A run that is begun beside a stream has the last word, or its turn would be lost."""
-        if self.parent and self.parent not in self._callers:
-            self.parent.was_overtaken = self.parent.purpose == "run"
+        outer = self.parent if isinstance(self.parent, Run) and self.parent.is_long else None
+        if outer and outer in self._callers:
+            self._called_at = outer, outer.position
+        elif outer:
+            outer.was_overtaken = True
+
+    @property
+    def position(self) -> str | None:
+        """The checkpoint whose nodes are running, if any are."""
+        is_running = self.is_long and self.loop.status == "pending"
+        return self.loop.checkpoint["id"] if is_running else None
 
     def check_not_overtaken(self, id: str) -> None:
+        """Of two runs that share a hold, one must wait for the other, or else be refused."""
         latest = self.hold.thread.latest
-        if self.was_overtaken and latest and latest.id < id:
+        is_left_behind = bool(self.was_overtaken and latest and latest.id < id)
+        if self._called_at:
+            outer, position = self._called_at
+            is_left_behind |= position is None or outer.position != position
+        if is_left_behind:
+            self.was_overtaken = True
             raise ThreadBusyError(
-                f"another run has gone on with thread {self.thread_id!r} while this one was paused"
+                f"another run has gone on with thread {self.thread_id!r} without waiting for this"
             )
 
     def commit(self) -> Steps[None]:

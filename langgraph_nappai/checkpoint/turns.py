@@ -21,12 +21,13 @@ from langgraph_nappai.checkpoint.backend import LONG, Backend, Purpose, Thread
 from langgraph_nappai.core import private
 from langgraph_nappai.core.concurrency import KeyedLock, after_fork
 from langgraph_nappai.core.errors import NappaiError, ThreadBusyError, deleted
-from langgraph_nappai.core.steps import Steps, in_thread, run, together
+from langgraph_nappai.core.steps import Steps, in_thread, is_blocking, run, sleep, together
 
 logger = logging.getLogger("langgraph_nappai")
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 30  # seconds
+_CLOSING = 0.05  # seconds in which an event loop closes a stream that was dropped
 
 # The runs that a caller is inside. A node has them in its config, and the loop that consumes a
 # stream in its context.
@@ -52,13 +53,14 @@ class Turn:
     @property
     def is_inside_run(self) -> bool:
         parent = self.parent
-        return bool(parent and parent.is_open and (parent.purpose == "run" or parent.is_inside_run))
+        return bool(parent and parent.is_long and (parent.purpose == "run" or parent.is_inside_run))
 
     def lets_in(self, purpose: Purpose, inside: tuple[Turn, ...]) -> bool:
         if not (self.is_open and self.is_taken):
             return False
         if self.purpose == "lock":
-            return purpose != "lock" and (not self.parent or self.parent.lets_in(purpose, inside))
+            outer = self.parent if self.parent and self.parent.is_long else None
+            return purpose != "lock" and (outer is None or outer.lets_in(purpose, inside))
         return self.is_long and self in inside and purpose != "erase"
 
 
@@ -83,6 +85,15 @@ class Turns:
         for turn in self._queues.owners(thread_id)[:1]:
             yield from _commit_quietly(turn)
         return (yield from self.backend.read(thread_id, use=use))
+
+    def await_closing(self, thread_id: str) -> Steps[None]:
+        """A `break` does not close an async stream. Its event loop does, a few moments later."""
+        until, callers = time.monotonic() + _CLOSING, private.running_config().get(RUNS_KEY, ())
+        for turn in self._queues.owners(thread_id)[:1]:
+            while turn.purpose == "run" and turn.is_open and turn not in callers:
+                if (turn.is_long and time.monotonic() > until) or (yield from is_blocking()):
+                    return
+                yield from sleep(0.001)
 
     def commit_all(self) -> Steps[None]:
         """Let a search find what the runs of this process have added."""
@@ -122,6 +133,9 @@ class Turns:
         With `gives_way`, only brief holds are waited for.
         """
         began = time.monotonic()
+        others = [one for one in streaming.get() if one is not turn and one.is_open]
+        if turn.is_long and any(one.thread_id == turn.thread_id for one in others):
+            yield from self.await_closing(turn.thread_id)
         try:
             ahead = yield from self._queue(turn, timeout, gives_way)
             if turn.parent and turn.purpose != "erase":

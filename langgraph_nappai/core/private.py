@@ -46,6 +46,7 @@ class Loop(Protocol):
 
     input: Any
     config: Any
+    checkpoint: Any
     checkpoint_config: Any
     durability: str
     status: str

@@ -140,6 +140,12 @@ def sleep(seconds: float) -> Steps[None]:
         yield Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
 
 
+def is_blocking() -> Steps[bool]:
+    """Whether `run` drives the operation, and not `arun`."""
+    answer: bool = yield Wait(lambda: True, lambda: asyncio.sleep(0, False))
+    return answer
+
+
 def retrying(attempt: Callable[[], Steps[T]]) -> Steps[T]:
     """Repeat an operation that another worker's delete or prune got in the way of."""
     for pause in (0, 0, 0, 0.002, 0.005, 0.02, 0.1):

@@ -126,7 +126,7 @@ class Watcher(Recorder):
             "loop" if loop else "update" if private.is_updating_state() else "other"
         )
         if loop:
-            named = set(private.Loop.__annotations__) - {"status"}  # which is set after this read
+            named = set(private.Loop.__annotations__) - {"status", "checkpoint"}  # set later
             assert named <= set(vars(loop))
             for one in (loop.config, loop.checkpoint_config):
                 one["configurable"][private.HIDDEN_CONFIG_PREFIX + "mark"] = True

@@ -4,12 +4,15 @@ Each checkpointer here has a short `busy_timeout`, so a call that waits raises.
 """
 
 import asyncio
+import contextlib
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langgraph.types import Command
 
 from langgraph_nappai import InMemoryChatMemory, ThreadBusyError
-from tests.runs.support import PATIENCE, YES, Caller, in_a_row, message, says, start, turns
+from tests.runs.support import PATIENCE, YES, Caller, asks, in_a_row, message, says, start, turns
 from tests.support.chat_worker import until
 from tests.support.graphs import echo_graph, said, say, texts, thread
 
@@ -144,3 +147,72 @@ def test_being_inside_one_run_gives_no_right_to_another_thread(make_saver, is_as
         state = Caller(is_async).say(in_a_row(intrude=intrude).compile(saver), "b", thread("u"))
     assert state["note"] == "refused"
     assert "note" not in run.result()
+
+
+@pytest.mark.parametrize("locked", [False, True])
+@pytest.mark.parametrize("method", ["astream", "astream_events"])
+def test_the_state_can_be_edited_right_after_a_break_from_an_async_stream(
+    saver, durability, method, locked
+):
+    graph = in_a_row(first=says("1"), ask=asks("sure?")).compile(saver)
+
+    async def edit():
+        async for chunk in getattr(graph, method)(message("a"), thread(), durability=durability):
+            if "__interrupt__" in str(chunk):
+                break
+        async with saver.alock("t", timeout=1) if locked else contextlib.nullcontext():
+            await graph.aupdate_state(thread(), {"note": "edited"}, "first")
+
+    asyncio.run(edit())
+    assert graph.get_state(thread()).values["note"] == "edited"
+    assert said(graph) == ["a", "1"]
+    assert saver.get_thread("t").status == "paused"
+
+
+def test_an_answer_right_after_a_break_from_an_async_stream_is_for_its_question(saver, durability):
+    graph = in_a_row(first=asks("one?"), second=asks("two?")).compile(saver)
+
+    async def answer_both():
+        for given in (message("a"), Command(resume="1")):
+            async for chunk in graph.astream(given, thread(), durability=durability):
+                if "__interrupt__" in chunk:
+                    break
+        await graph.ainvoke(Command(resume="2"), thread(), durability=durability)
+
+    asyncio.run(answer_both())
+    assert said(graph) == ["a", "1", "2"]
+
+
+def test_a_stream_that_has_stored_nothing_cannot_be_answered_from_its_loop(saver):
+    graph = echo_graph(saver)
+    stream = graph.stream(message("ask"), thread(), durability="exit")
+    assert "__interrupt__" in next(stream)
+    with pytest.raises(ThreadBusyError, match="until its stream is closed"):
+        graph.invoke(YES, thread())
+    stream.close()
+    assert texts(graph.invoke(YES, thread())["messages"]) == ["ask", "re: yes"]
+
+
+@pytest.mark.parametrize("own_context", [False, True])
+def test_a_run_that_a_node_leaves_running_does_not_undo_the_nodes_turn(saver, own_context):
+    tasks = []
+
+    async def slowly(state):
+        await asyncio.sleep(0.2)
+        return says("re: later")(state)
+
+    async def spawn(state):
+        later = in_a_row(slowly=slowly).compile(saver).ainvoke(message("later"), thread())
+        context = contextvars.Context() if own_context else None
+        tasks.append(asyncio.create_task(later, context=context))
+        await asyncio.sleep(0.05)
+
+    async def both():
+        await graph.ainvoke(message("a"), thread())
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    graph = in_a_row(spawn=spawn, answer=says("re: a")).compile(saver)
+    [outcome] = asyncio.run(both())
+    assert isinstance(outcome, dict if own_context else ThreadBusyError)
+    assert said(graph) == (turns("a", "later") if own_context else turns("a"))
+    assert saver.get_thread("t").status == "finished"

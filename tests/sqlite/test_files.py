@@ -195,3 +195,15 @@ def test_what_other_savers_take_in_place_of_a_path_is_named():
         pytest.raises(TypeError, match="path"),
     ):
         SqliteCheckpointer(db)
+
+
+def test_a_changed_byte_is_an_error_and_does_not_stop_a_delete(tmp_path):
+    path = tmp_path / "a.db"
+    with SqliteCheckpointer(path) as saver:
+        say(echo_graph(saver), f"{'x' * 400} refund 100 {'y' * 400}")
+    path.write_bytes(path.read_bytes().replace(b"refund 100", b"refund 900"))
+    with SqliteCheckpointer(path) as saver:
+        with pytest.raises(StorageError, match="damaged"):
+            said(echo_graph(saver))
+        saver.delete_thread("t")
+        assert said(echo_graph(saver)) == []
