@@ -116,11 +116,9 @@ def test_cluster_arguments_as_objects_or_json(given):
 
 
 def test_consistency_levels():
-    assert cluster_args.consistencies({})[0] == ConsistencyLevel.LOCAL_QUORUM
+    assert cluster_args.consistency({}) == ConsistencyLevel.LOCAL_QUORUM
     for given in (" quorum", ConsistencyLevel.QUORUM):
-        assert (
-            cluster_args.consistencies({"consistency_level": given})[0] == ConsistencyLevel.QUORUM
-        )
+        assert cluster_args.consistency({"consistency_level": given}) == ConsistencyLevel.QUORUM
 
 
 @pytest.mark.parametrize(

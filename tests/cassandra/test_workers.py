@@ -226,7 +226,7 @@ def test_a_fork_of_a_checkpoint_that_was_pruned_meanwhile_is_whole(worker):
     assert worker().get(thread())["channel_values"] == {"items": [10 * LONG] * 2}
 
 
-@pytest.mark.parametrize("skew", [-300, 300])
+@pytest.mark.parametrize("skew", [pytest.param(-300, marks=pytest.mark.slow), 300])
 @pytest.mark.parametrize("call", ["put", "prune", "prune all", "copy", "delete"])
 @pytest.mark.parametrize("lands", ["before the next turn", "during it", "after it"])
 def test_a_write_that_timed_out_does_no_harm_when_it_lands(worker, call, lands, skew):

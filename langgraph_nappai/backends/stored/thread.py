@@ -37,6 +37,7 @@ CACHED_THREADS = 2000
 CACHED_BYTES = 256 * 1024 * 1024
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2000  # rows
 _HEAD_PAGE = 10  # rows that hold a header and a latest checkpoint, besides the labels
+_LARGE_HEAD = 1000  # bytes
 _PAGE_BYTES = 1024 * 1024
 _ENTRY_WEIGHT, _CHUNK_WEIGHT = 3000, 100  # bytes that the objects take
 
@@ -105,7 +106,10 @@ class StoredThread(Thread):
             return head is not None and (not bottom or len(found) >= self._worth_keeping(head))
 
         size = _HEAD_PAGE + (len(known.labels) if known else 2)
-        found, self.floor = yield from self._fetch(ROOT, CLAIMS, bottom, size, is_enough)
+        if known and known.latest and bottom and (yield from self._spares_head(known)):
+            found, self.floor = [known.latest], bottom
+        else:
+            found, self.floor = yield from self._fetch(ROOT, CLAIMS, bottom, size, is_enough)
         if known and known.epoch == self.epoch and not self.is_expired and self.rows:
             self.transcript = known.transcript
             if known.ledger.revision == self.ledger.revision and is_settled:
@@ -196,6 +200,15 @@ class StoredThread(Thread):
                 self.floor = self.entries.descending(self.latest.id, "", count)[-1].id
                 self.entries = Entries(self.entries.descending(LAST_ID, self.floor))
             self.forget_old_branches()
+
+    def _spares_head(self, known: StoredThread) -> Steps[bool]:
+        """Whether the latest checkpoint is too large to read again, and has not changed."""
+        values = known.latest.values() if known.latest else ()
+        if sum(len(value.literal) + 4 * len(value.layout) for value in values) < _LARGE_HEAD:
+            return False
+        yield from self.read_header()
+        is_same = (self.header, self.ledger.revision) == (known.header, known.ledger.revision)
+        return is_same and not (self.is_expired or self.header.is_legacy)
 
     def _worth_keeping(self, head: Entry) -> int:
         """`keep_last` looks at every entry, and a delta channel at those back to its snapshot."""
