@@ -48,21 +48,6 @@ KILOBYTES = {
 ENCRYPTED = 1.2
 WEEK = 7 * 86400
 QUICK = ALL.keys() - {"deep_agent", "deep_agent_with_files", "swarm", "dataclass_state"}
-# The cases that miss their budget, each with what it measures.
-MISSES = {
-    "test_the_budgets_hold_under_all_settings[ram-deep_agent-exit-plain]": "20.2 KB",
-    # Each keeps the chat in two channels, and RAM holds a channel's rows and a joined copy.
-    "test_keep_last_frees_what_no_kept_checkpoint_needs[subgraph_with_memory-ram]": "480 KB",
-    "test_keep_last_frees_what_no_kept_checkpoint_needs[functional-ram]": "820 KB",
-}
-
-
-@pytest.fixture(autouse=True)
-def known_misses(request):
-    if measured := MISSES.get(request.node.name):
-        request.applymarker(
-            pytest.mark.xfail(reason=f"takes {measured}", raises=AssertionError, strict=True)
-        )
 
 
 def quick(cases, *chosen):
