@@ -60,9 +60,12 @@ class StoredThread(Thread):
         if known:  # chunks never change, so these stay true
             self.guard = known.guard
             with self.guard:
+                head = known.latest and known.latest.record
                 in_use = [
                     tip.branch for tip in tips_of(known.latest.values() if known.latest else ())
                 ]
+                if head and head.delta_depths:  # which rests on its ancestors' chunks
+                    in_use += [branch for some in known.branches.values() for branch in some]
                 for branch in filter(None, dict.fromkeys([*known.shareable, *in_use])):
                     self.branches.setdefault(branch.chain, []).append(branch)
 
