@@ -184,13 +184,13 @@ def test_an_answer_right_after_a_break_from_an_async_stream_is_for_its_question(
 
 
 def test_a_stream_that_has_stored_nothing_cannot_be_answered_from_its_loop(saver):
-    graph = echo_graph(saver)
-    stream = graph.stream(message("ask"), thread(), durability="exit")
-    assert "__interrupt__" in next(stream)
+    graph = in_a_row(first=says("1"), ask=asks("sure?")).compile(saver)
+    stream = graph.stream(message("a"), thread(), durability="exit")
+    assert "first" in next(stream)
     with pytest.raises(ThreadBusyError, match="until its stream is closed"):
         graph.invoke(YES, thread())
-    stream.close()
-    assert texts(graph.invoke(YES, thread())["messages"]) == ["ask", "re: yes"]
+    list(stream)
+    assert texts(graph.invoke(YES, thread())["messages"]) == ["a", "1", "yes"]
 
 
 @pytest.mark.parametrize("own_context", [False, True])
