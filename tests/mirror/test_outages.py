@@ -96,14 +96,15 @@ def test_an_outage_longer_than_the_ttl_loses_nothing(make_saver):
 
 def test_a_backlog_outlives_its_worker_and_the_ttl(on_cassandra):
     memory, prefix = InMemoryChatMemory(), on_cassandra.prefix()
-    dying = on_cassandra.saver(prefix, history=memory, ttl=1)
+    # The server counts in whole seconds, so a `ttl` of 1 could end between two turns.
+    dying = on_cassandra.saver(prefix, history=memory, ttl=2)
     say(echo_graph(dying), "one")
     with outage(memory):
         say(echo_graph(dying), "two")
         with pytest.raises(StorageError, match="not yet stored"):
             dying.close()
-    time.sleep(2.1)
-    assert said(echo_graph(on_cassandra.saver(prefix, history=memory, ttl=1))) == ONE + TWO
+    time.sleep(4.1)
+    assert said(echo_graph(on_cassandra.saver(prefix, history=memory, ttl=2))) == ONE + TWO
     assert texts(memory("t").messages) == ONE + TWO
 
 

@@ -38,7 +38,8 @@ def make_peers(make_saver):
         make = functools.partial(make_saver, make_saver.__self__.prefix(), **options)
         peers = [make() for _ in range(count)]
         for peer in peers:
-            peer.get_thread("t")  # so that connecting does not delay an arrival
+            with peer.lock("another"):  # so that connecting does not delay an arrival
+                pass
         return peers
 
     return make_peers

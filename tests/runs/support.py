@@ -153,5 +153,6 @@ class Caller(NamedTuple):
         future = start(self.invoke, graph, given, {**thread(), "callbacks": [arrival]})
         assert arrival.happened.wait(PATIENCE)
         # Nothing public shows who waits, so the run gets a moment to take its place.
-        assert still_waits(future, 0.2), future.result()
+        # It is given in slices, as one pause of the whole process could use all of it up.
+        assert all(still_waits(future, 0.01) for _ in range(25)), future.result()
         return future
