@@ -53,9 +53,7 @@ class CassandraBackend(StoredBackend):
         return CassandraHold(self, thread_id, purpose)
 
     def ticket(self) -> Steps[int]:
-        if not self.has_written:
-            yield from self.prepare_to_write()
-        return (yield from self.database.server_time())
+        return self.database.server_time()
 
     def claim_id(self, thread_id: str) -> str:
         """A worker uses one row over and over, as a new one each time would leave a tombstone."""

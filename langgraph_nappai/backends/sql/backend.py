@@ -9,6 +9,7 @@ from langgraph_nappai.backends.sql.statements import (
     NO_CHECKPOINTS,
     ROWS_PER_STATEMENT,
     UNKNOWN,
+    Statement,
     Statements,
 )
 from langgraph_nappai.backends.stored import rows as layout
@@ -20,10 +21,8 @@ from langgraph_nappai.checkpoint.backend import Hold, Position, Purpose, Thread,
 from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.core.steps import Steps, ready
 from langgraph_nappai.format.records import Label
-
-Statement = tuple[str, Sequence[object]]
 
 
 class Connection(Protocol):
@@ -53,9 +52,7 @@ class SqlBackend(StoredBackend):
         return SqlHold(self, thread_id, purpose)
 
     def ticket(self) -> Steps[int]:
-        if not self.has_written:
-            yield from self.prepare_to_write()
-        return now()
+        return ready(now())
 
     def read_rows(
         self, owner: str, section: str, top: str, bottom: str, limit: int, cursor: Any = None

@@ -5,7 +5,8 @@ Each table has the column `expires`, in seconds since 1970, where NULL is for ev
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from langgraph_nappai.backends.stored.rows import (
     ALIVE,
@@ -19,6 +20,8 @@ from langgraph_nappai.backends.stored.rows import (
     SHARED,
     STATES,
 )
+
+Statement = tuple[str, Sequence[Any]]
 
 # In the column `status`, besides a thread's statuses.
 NO_CHECKPOINTS = "none"

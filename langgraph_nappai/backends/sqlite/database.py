@@ -16,13 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from langgraph_nappai.backends.sql.statements import SWEPT_AT_ONCE
+from langgraph_nappai.backends.sql.statements import SWEPT_AT_ONCE, Statement
 from langgraph_nappai.core.errors import StorageError, check_format
 from langgraph_nappai.core.steps import Steps, Wait
 
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
-Statement: TypeAlias = tuple[str, Sequence[Any]]
 Work: TypeAlias = Callable[[sqlite3.Connection], T]
 
 # Every table has the column `expires`, in seconds since 1970, where NULL is for ever.

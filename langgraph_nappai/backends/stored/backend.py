@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 import ormsgpack
 
+from langgraph_nappai.backends.stored.claims import new_tag
 from langgraph_nappai.backends.stored.rows import (
     SHARED,
     STATE_CHUNKS,
@@ -49,7 +49,7 @@ class StoredBackend(Backend):
         self.ttl = ttl
         self.keeps_last = keeps_last
         self.cache = ThreadCache()
-        self.has_written = False
+        self._is_prepared = False
         self._indexed = indexed
         self._complete: set[str] = set()
         self._keys_read_at = -math.inf
@@ -68,7 +68,7 @@ class StoredBackend(Backend):
 
     @abstractmethod
     def ticket(self) -> Steps[int]:
-        """The time, on a clock that all workers share. Before a first hold, this also prepares."""
+        """The time, on a clock that all workers share."""
 
     @abstractmethod
     def _read_state_heads(self, thread_id: str | None) -> Steps[list[Row]]:
@@ -116,10 +116,12 @@ class StoredBackend(Backend):
 
     def prepare_to_write(self) -> Steps[None]:
         """A new database is indexed from the start."""
+        if self._is_prepared:
+            return
         yield from self._read_keys()
         if not self._complete and not (yield from self._has_threads()):
             yield from self.mark_indexed(self._indexed)
-        self.has_written = True
+        self._is_prepared = True
 
     def state_keys(self, thread_id: str | None) -> Steps[list[str]]:
         inputs.check_key(thread_id or "", "thread_id")
@@ -156,7 +158,7 @@ class StoredBackend(Backend):
         state = make(int(head.note or 0) if head else 0)
         changes: list[Change] = []
         if isinstance(state, SerializedState):
-            nonce, data = os.urandom(6).hex(), state.data
+            nonce, data = new_tag(), state.data
             life = self.ttl and 2 * self.ttl + 3  # the chunks are written first, and read last
             for number, start in enumerate(range(BATCH_BYTES, len(data), BATCH_BYTES)):
                 piece = data[start : start + BATCH_BYTES]
