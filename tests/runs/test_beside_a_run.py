@@ -1,6 +1,7 @@
 """What the calls that are not runs get while a run has the thread."""
 
 import threading
+import time
 import uuid
 from typing import Annotated, TypedDict
 
@@ -230,3 +231,14 @@ def test_a_copy_that_storage_refuses_leaves_the_thread_that_it_was_to_replace(on
     refuse_rows(on_sqlite.folder / "agent.db", "re: b")
     assert "no room" in copy_threads(source, target).failed["t"]
     assert said(echo_graph(on_sqlite.saver("agent.db"))) == turns("a")
+
+
+def test_erasing_many_threads_does_not_sleep_for_each(saver, monkeypatch):
+    graph, sleeps = echo_graph(saver), []
+    for number in range(200):
+        say(graph, "hi", thread(number, user_id="ana"), durability="exit")
+    real = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleeps.append(seconds) or real(seconds))
+    assert len(saver.delete_threads(filter={"user_id": "ana"})) == 200
+    assert len(sleeps) < 20
+    assert saver.list_threads() == []
