@@ -108,9 +108,7 @@ class Session:
         if found:
             notes = yield from self._backend.marks(self.id)
             return found, notes, max(row.written for row in (*found, *notes))
-        # The table may be a new one, in which an empty session is no sign of a clear.
-        cleared, _ = yield from together([self._backend.cleared_at(self.id), self.identity(True)])
-        return [], [], cleared
+        return [], [], (yield from self._backend.cleared_at(self.id))
 
     def newest(self) -> Steps[Newest]:
         stamps = yield from self.stamps(1, None)

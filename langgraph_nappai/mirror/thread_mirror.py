@@ -170,7 +170,8 @@ class ThreadMirror:
         items = as_items(messages)
         known = {item.digest: message for item, message in zip(items, messages, strict=True)}
         found = yield from state.load(known)
-        memory = yield from self.transcript.identity()
+        # The table may be a new one, in which an empty session is no sign of a clear.
+        memory = yield from self.transcript.identity(fresh=bool(state.cursor and not found))
         if memory != self.memory:  # its table was dropped and made again
             self.memory, self._state = memory, None
             return (yield from self._load(codec, thread))

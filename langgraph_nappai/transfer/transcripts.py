@@ -43,7 +43,7 @@ class TranscriptCopy:
         old, new = self._sessions
         rows, marks, _ = yield from old.load()
         own_rows, own_marks, latest = yield from new.load()
-        self._identities = (yield from old.identity()), (yield from new.identity())
+        self._identities = (yield from old.identity()), (yield from new.identity(not own_rows))
         self.exists = bool(rows)
         self.was_cleared = bool(rows and latest and not own_rows)
         known = {row.id for row in rows}
