@@ -9,6 +9,7 @@ from langgraph_nappai.backends.ram.checkpointer import InMemoryCheckpointer
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.core.errors import (
     MissingCheckpointError,
+    MissingStateError,
     NamedStateError,
     NappaiError,
     ResumeError,
@@ -18,6 +19,7 @@ from langgraph_nappai.core.errors import (
     ThreadLimitError,
     UnreadableMessageError,
 )
+from langgraph_nappai.format.serializer import ExactSerializer
 from langgraph_nappai.history.memory import ChatHistory
 from langgraph_nappai.history.window import recent_messages
 from langgraph_nappai.states.results import OperationStatus, StateResult
@@ -62,9 +64,11 @@ __all__ = [
     "CassandraStore",
     "ChatHistory",
     "CopyReport",
+    "ExactSerializer",
     "InMemoryChatMemory",
     "InMemoryCheckpointer",
     "MissingCheckpointError",
+    "MissingStateError",
     "NamedStateError",
     "NappaiError",
     "OperationStatus",

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
@@ -14,12 +12,12 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint import inbox
 from langgraph_nappai.checkpoint.backend import Backend, Thread
-from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
+from langgraph_nappai.checkpoint.metadata import MetadataRules, labels_of, metadata_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import NamedStateError, NappaiError, StorageError
+from langgraph_nappai.core.errors import MissingStateError, NappaiError, StorageError
 from langgraph_nappai.core.private import running_config
 from langgraph_nappai.core.steps import (
     DONE,
@@ -32,6 +30,8 @@ from langgraph_nappai.core.steps import (
     together,
     twins,
 )
+from langgraph_nappai.format.serializer import DEFAULT
+from langgraph_nappai.health import Health, HealthCheck
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.mirror.mirror import HistoryFactory
 from langgraph_nappai.states import results
@@ -43,25 +43,7 @@ from langgraph_nappai.upkeep import SaverWithUpkeep
 logger = logging.getLogger("langgraph_nappai")
 
 INDEXED_METADATA = ("user_id",)
-_PROBE = "nappai-health"
 _LARGEST_LABEL = 16_000  # characters, as every read of the thread brings them along
-
-
-@dataclass(frozen=True, slots=True)
-class Health:
-    """What `health` found.
-
-    Attributes:
-        ok: Whether the checkpointer's storage and its chat memory both answered.
-        latency: The seconds that they took.
-        backlog: The number of threads whose transcript could not be written yet.
-        error: Why it is not `ok`, or None.
-    """
-
-    ok: bool
-    latency: float
-    backlog: int
-    error: str | None
 
 
 def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -70,6 +52,14 @@ def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     if not all(isinstance(key, str) for key in given):
         raise TypeError(f"the keys of {name} must be strings")
     return given
+
+
+def _filter(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    wanted = _mapping(given or {}, "filter")
+    nested = (name for value in wanted.values() if isinstance(value, Mapping) for name in value)
+    if operators := [name for name in (*wanted, *nested) if str(name).startswith("$")]:
+        raise ValueError(f"filter has no operator {operators[0]}: each value must be equal")
+    return wanted
 
 
 class Checkpointer(SaverWithUpkeep, Closing):
@@ -88,30 +78,38 @@ class Checkpointer(SaverWithUpkeep, Closing):
             raise TypeError("serde must be a serializer; pass the chat memory as history=")
         threads = Threads(
             backend,
+            serde or DEFAULT,
             history,
             messages_key,
             inputs.optional_count(keep_last, "keep_last", 1),
             inputs.seconds(busy_timeout, "busy_timeout", allow_zero=True),
         )
-        super().__init__(threads, serde, secret_names)
+        super().__init__(threads, serde, MetadataRules(secret_names, backend.indexed))
+        self.health_check = HealthCheck(self.serde, threads)
 
     def _get_thread(
-        self, thread_id: inputs.Id, *, include_expired: bool = False
+        self, thread_id: inputs.Id, *, include_expired: bool = True
     ) -> Steps[ThreadInfo | None]:
         """A thread's status, interrupts, errors and metadata, or None if it is unknown.
 
         Args:
-            include_expired: Also find a thread of which only the transcript is left.
+            include_expired: With False, a thread of which only the transcript is left gives None.
         """
         name = inputs.identifier(thread_id, "thread_id")
         expired_too = inputs.flag(include_expired, "include_expired")
 
         def attempt() -> Steps[ThreadInfo | None]:
             thread = yield from self.threads.turns.read(name, use=False)
-            is_known = thread.latest or (expired_too and thread.header.kept_for is not None)
-            return (yield from inbox.describe(self.serde, thread)) if is_known else None
+            return (yield from self._describe(thread)) if thread.latest or expired_too else None
 
         return retrying(attempt)
+
+    def _describe(self, thread: Thread) -> Steps[ThreadInfo | None]:
+        """An id whose messages are kept must not look free."""
+        if not thread.header.is_copying:
+            yield from self.threads.backend.check_is_whole(thread)
+        is_known = thread.latest or (yield from self._has_transcript(thread))
+        return (yield from inbox.describe(self.serde, thread)) if is_known else None
 
     def _list_threads(
         self,
@@ -135,7 +133,7 @@ class Checkpointer(SaverWithUpkeep, Closing):
         """
         query = inbox.ThreadQuery(
             None if inputs.is_blank(status) else parse_status(str(status)),
-            _mapping(filter or {}, "filter"),
+            _filter(filter),
             inputs.optional_count(limit, "limit"),
             None if inputs.is_blank(before) else inbox.parse_cursor(before),
             None if inputs.is_blank(locked) else inputs.flag(locked, "locked"),
@@ -161,14 +159,31 @@ class Checkpointer(SaverWithUpkeep, Closing):
             raise ValueError("a value in a thread's metadata may take 10,000 bytes at most")
         yield from self.threads.backend.label(thread, labels)
 
-    def _delete_threads(self, *, filter: Mapping[str, Any]) -> Steps[list[str]]:
-        """Erase every thread with these metadata values, expired ones too; return their ids."""
-        if not _mapping(filter or {}, "filter"):
+    def _delete_threads(
+        self,
+        thread_ids: Iterable[inputs.Id] | None = None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        transcript_is_gone: bool = False,
+    ) -> Steps[list[str]]:
+        """Erase every thread with these metadata values, expired ones too; return their ids.
+
+        Args:
+            thread_ids: Erase these, in place of a `filter`.
+            transcript_is_gone: As for `delete_thread`.
+        """
+        if thread_ids is not None:
+            if filter is not None:
+                raise ValueError("give either thread_ids or filter")
+            names = inputs.identifiers(thread_ids, "thread_ids")
+            yield from self._erase(names, transcript_is_gone)
+            return names
+        if not _filter(filter):
             raise ValueError("filter must not be empty, as that would erase every thread")
-        query = inbox.ThreadQuery(metadata=filter, include_expired=lambda _: ready(True))
+        query = inbox.ThreadQuery(metadata=_filter(filter), include_expired=lambda _: ready(True))
         search = inbox.Search(self.serde, self.threads.turns, query)
         found = yield from search.run()
-        yield from together(self._delete_thread(info.thread_id) for info in found)
+        yield from self._erase([info.thread_id for info in found], transcript_is_gone)
         if search.unreadable:
             raise StorageError(
                 f"{len(found)} threads were erased, but {len(search.unreadable)} unreadable ones "
@@ -190,15 +205,8 @@ class Checkpointer(SaverWithUpkeep, Closing):
         return sum(found)
 
     def _health(self) -> Steps[Health]:
-        """Whether the checkpointer's storage and its chat memory answer. This never raises."""
-        began, error, mirror = time.monotonic(), None, self.threads.mirror
-        try:
-            reading = self.threads.backend.read(_PROBE, use=False)
-            yield from together([reading, mirror.has_transcript(_PROBE) if mirror else DONE])
-        except Exception as cause:
-            error = str(cause) if isinstance(cause, NappaiError) else type(cause).__name__
-        backlog = mirror.backlog() if mirror else 0
-        return Health(error is None, time.monotonic() - began, backlog, error)
+        """Whether storage and the chat memory answer, and the key fits. This never raises."""
+        return self.health_check.run()
 
     @contextmanager
     def lock(
@@ -238,8 +246,7 @@ class Checkpointer(SaverWithUpkeep, Closing):
         yield from self.threads.turns.take(
             turn, inputs.seconds(timeout, "timeout", allow_zero=True)
         )
-        thread = turn.hold.thread
-        return (yield from inbox.describe(self.serde, thread)) if thread.latest else None
+        return (yield from self._describe(turn.hold.thread))
 
     def _save(
         self,
@@ -261,7 +268,7 @@ class Checkpointer(SaverWithUpkeep, Closing):
         """
         name = results.new_key() if inputs.is_blank(key) else results.clean_key(key)
         make_metadata = results.metadata_maker(metadata)
-        owner = results.owner(thread_id, shared)
+        owner = self._owner(thread_id, shared)
         backend, stored = self.threads.backend, dict[str, Any]()
 
         def make(saves: int) -> SavedState:
@@ -281,12 +288,12 @@ class Checkpointer(SaverWithUpkeep, Closing):
         self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[StateResult]:
         """A copy of exactly what was saved under `key`. If nothing was, the status is `error`."""
-        name, owner = results.clean_key(key), results.owner(thread_id, shared)
+        name, owner = results.clean_key(key), self._owner(thread_id, shared)
 
         def load() -> Steps[StateResult]:
             found = yield from self.threads.backend.read_state(owner, name)
             if found is None:
-                raise NamedStateError("nothing is saved under that key")
+                raise MissingStateError("nothing is saved under that key")
             state, metadata = found.open(self.serde)
             return StateResult(OperationStatus.LOADED, name, self, metadata, _state=state)
 
@@ -296,7 +303,7 @@ class Checkpointer(SaverWithUpkeep, Closing):
         self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[StateResult]:
         """Remove what is saved under `key`, if anything is."""
-        name, owner = results.clean_key(key), results.owner(thread_id, shared)
+        name, owner = results.clean_key(key), self._owner(thread_id, shared)
 
         def clear() -> Steps[StateResult]:
             yield from self._write_state(owner, name, lambda _: None)
@@ -308,7 +315,7 @@ class Checkpointer(SaverWithUpkeep, Closing):
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
         """Remove every named state of one thread, or every shared one, and return their keys."""
-        owner = results.owner(thread_id, shared)
+        owner = self._owner(thread_id, shared)
         keys = yield from self.threads.backend.state_keys(owner)
         yield from together(self._write_state(owner, key, lambda _: None) for key in keys)
         return keys
@@ -317,7 +324,10 @@ class Checkpointer(SaverWithUpkeep, Closing):
         self, *, thread_id: inputs.Id | None = None, shared: bool = False
     ) -> Steps[list[str]]:
         """The keys of one thread's named states, or of the shared ones, sorted."""
-        return self.threads.backend.state_keys(results.owner(thread_id, shared))
+        return self.threads.backend.state_keys(self._owner(thread_id, shared))
+
+    def _owner(self, thread_id: inputs.Id | None, shared: bool) -> str | None:
+        return results.owner(thread_id, shared, self.threads.has_served_graph)
 
     def _write_state(
         self, owner: str | None, key: str, make: Callable[[int], SavedState | None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,7 +22,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai.checkpoint import listing, reading, resuming, transcript_channel, writing
+from langgraph_nappai.checkpoint import (
+    listing,
+    reading,
+    resuming,
+    retention,
+    transcript_channel,
+    writing,
+)
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.metadata import STEP_KEYS, MetadataRules, merged, passed_in
 from langgraph_nappai.checkpoint.run import Run
@@ -38,6 +45,7 @@ from langgraph_nappai.core.errors import (
 )
 from langgraph_nappai.core.steps import Steps, paged_twins, retrying, twins
 from langgraph_nappai.format.records import ROOT, Entry, Place
+from langgraph_nappai.format.serializer import DEFAULT
 from langgraph_nappai.mirror import rewind
 from langgraph_nappai.mirror.rewind import Rewind, Rewinder
 from langgraph_nappai.threads import Threads
@@ -64,22 +72,27 @@ class Saver(BaseCheckpointSaver[Any]):
     # changes is kept on the saver itself, and each call takes its codec from `self.serde`.
 
     def __init__(
-        self, threads: Threads, serde: SerializerProtocol | None, secret_names: Iterable[str]
+        self, threads: Threads, serde: SerializerProtocol | None, rules: MetadataRules
     ) -> None:
-        super().__init__(serde=serde)
+        super().__init__(serde=serde or DEFAULT)
+        self.has_own_serde = serde is not None
         self.threads = threads
-        self.metadata_rules = MetadataRules(secret_names)
+        self.metadata_rules = rules
 
     def _get_tuple(self, config: RunnableConfig) -> Steps[CheckpointTuple | None]:
         """The checkpoint that `config` names, or the latest of its namespace."""
         thread_id, ns, id = _locate(config)
         run = Run.of(config["configurable"], self.threads.turns, thread_id)
         loop = private.starting_loop() if private.control_of(config["configurable"]) else None
+        updating = None if loop else private.updating_saver()
         if loop and ns == ROOT and not (run and run.is_open and run.loop is loop):
-            return self._begin(Run(self.threads.turns, thread_id, loop), config, id)
-        if run and run.is_open:
-            return self._open(run.hold.thread, ns, id, run, loop if ns else None)
-        return self._look(thread_id, ns, id, _lone_writer(config, ns))
+            read = self._begin(Run(self.threads.turns, thread_id, loop), config, id)
+        elif run and run.is_open:
+            read = self._open(run.hold.thread, ns, id, run, loop if ns else None)
+        else:
+            read = self._look(thread_id, ns, id, _lone_writer(config, ns, updating))
+        caller = loop.checkpointer if loop else updating
+        return read if isinstance(caller, Saver | None) else reading.with_versions_of(caller, read)
 
     def _begin(
         self, run: Run, config: RunnableConfig, id: str | None
@@ -90,7 +103,7 @@ class Saver(BaseCheckpointSaver[Any]):
         yield from threads.turns.take(run, threads.turns.busy_timeout)
         thread = run.hold.thread
         codec = thread.codec(self.serde)
-        thread.check_not_partial()
+        yield from self.threads.backend.check_is_whole(thread)
         run.note_thread()
         if run.is_resume and not _rewind_named(id):
             yield from resuming.check(codec, run, id)
@@ -179,7 +192,7 @@ class Saver(BaseCheckpointSaver[Any]):
         run = Run.of(config["configurable"], self.threads.turns, thread_id)
         if run and run.is_open:
             return add(run)
-        writer, seen = _lone_writer(config, ROOT), _last_reading.get()
+        writer, seen = _lone_writer(config, ROOT, private.updating_saver()), _last_reading.get()
         if run and ns == ROOT and writer is not _UPDATE_STATE:
             run.hold.check()
             raise StorageError(f"this run of thread {thread_id!r} has ended")
@@ -200,7 +213,7 @@ class Saver(BaseCheckpointSaver[Any]):
 
     def _prepare_alone(self, turn: Turn, base: Place | None, is_stored: bool) -> Steps[None]:
         thread = turn.hold.thread
-        thread.check_not_partial()
+        yield from self.threads.backend.check_is_whole(thread)
         yield from writing.refuse_if_deleted(thread, base, is_stored)
         yield from self.threads.upgrade(thread.codec(self.serde), turn.hold)
 
@@ -232,14 +245,16 @@ class Saver(BaseCheckpointSaver[Any]):
     ) -> Steps[CheckpointTuple | None]:
         """With a `loop`, the checkpoint is one that a graph or subgraph will go on from."""
         codec, latest = thread.codec(self.serde), thread.latest
-        stay_after(thread.deleted_up_to, latest and latest.id)
+        stay_after(thread.id, thread.deleted_up_to, latest and latest.id)
         if named := _rewind_named(id):
             return (yield from self._rewinder(thread).read(named))
         entry = yield from thread.find(ns, id)
+        if entry is None and id and not run:
+            entry = yield from retention.kept_for_replay(thread, ns, id)
         if entry is None or entry.record is None:
             return None
         if ns:
-            stay_after(entry.id)
+            stay_after(thread.id, entry.id)
         is_resumed = bool(run and loop and run.is_resume)
         found = yield from reading.as_tuple(
             codec, thread, ns, entry, retrying=is_resumed and not id
@@ -292,7 +307,7 @@ class Saver(BaseCheckpointSaver[Any]):
     def _listed(
         self, thread: Thread, ns: str, entry: Entry
     ) -> Steps[builtins.list[CheckpointTuple]]:
-        stay_after(entry.id)
+        stay_after(thread.id, entry.id)
         found: CheckpointTuple | None
         try:
             found = yield from reading.as_tuple(thread.codec(self.serde), thread, ns, entry)
@@ -394,9 +409,9 @@ def _locate(config: RunnableConfig) -> tuple[str, str, str | None]:
     )
 
 
-def _lone_writer(config: RunnableConfig, ns: str) -> object:
+def _lone_writer(config: RunnableConfig, ns: str, updating: object) -> object:
     """Who makes a call outside a known run: `update_state`, or a run whose loop is hidden."""
-    if private.is_updating_state():
+    if updating:
         return _UPDATE_STATE
     return private.control_of(config["configurable"]) if ns == ROOT else None
 

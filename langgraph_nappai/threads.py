@@ -28,6 +28,7 @@ class Threads:
     def __init__(
         self,
         backend: Backend,
+        serde: SerializerProtocol,
         history: HistoryFactory | None,
         messages_key: str,
         keep_last: int | None,
@@ -35,8 +36,9 @@ class Threads:
     ) -> None:
         self.backend = backend
         self.turns = Turns(backend, busy_timeout)
-        self.mirror = None if history is None else Mirror(history, messages_key, self.turns)
+        self.mirror = None if history is None else Mirror(history, messages_key, self.turns, serde)
         self.messages_key = str(messages_key).strip()
+        self.has_served_graph = False
         self._keep_last = keep_last
 
     def note_begin(self, codec: Codec, run: Run, passed: Mapping[str, Any]) -> Steps[None]:
@@ -45,7 +47,7 @@ class Threads:
         New input counts only from its first checkpoint. If it died before that, whoever took the
         thread over would run what was due already.
         """
-        hold = run.hold
+        hold, self.has_served_graph = run.hold, True
         run.overtake()
         yield from self.upgrade(codec, hold, passed, is_used=True)
         header = hold.thread.header
@@ -127,7 +129,7 @@ class Threads:
             header = upgraded or thread.header
             if is_used and header.is_copying:
                 header = header._replace(is_copying=False)
-            if is_used and mirror and mirror.kept_for is not None:
+            if is_used and mirror:
                 header = header._replace(kept_for=mirror.kept_for)
             if labels or header != thread.header or (is_used and not header.stamp):
                 hold.add(header, labels=labels)
@@ -143,7 +145,7 @@ class Threads:
     def read(self, serde: SerializerProtocol, thread_id: str, *, absorbing: bool) -> Steps[Thread]:
         """The thread as it is now. With `absorbing`, also what others added to its transcript."""
         thread = yield from self.turns.read(thread_id)
-        thread.check_not_partial()
+        yield from self.backend.check_is_whole(thread)
         if not (absorbing and self.mirror and (yield from self.mirror.is_out_of_step(thread))):
             return thread
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from langgraph_nappai.checkpoint import copying, retention
@@ -10,35 +9,62 @@ from langgraph_nappai.checkpoint.metadata import labels_of
 from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import new_id, now, stay_after
+from langgraph_nappai.core.errors import NappaiError
 from langgraph_nappai.core.steps import Steps, together, twins
-from langgraph_nappai.format.codec import Codec, split_serde
+from langgraph_nappai.format.codec import Codec
+from langgraph_nappai.format.serializer import split_serde
+from langgraph_nappai.history.backend import ChatBackend
+from langgraph_nappai.mirror.thread_mirror import noted
 from langgraph_nappai.saver import Saver
-
-logger = logging.getLogger("langgraph_nappai")
 
 _STRATEGIES = ("keep_latest", "delete", "delete_all")  # LangGraph's server passes the last
 
 
 class SaverWithUpkeep(Saver):
-    def _delete_thread(self, thread_id: inputs.Id) -> Steps[None]:
-        """Erase a thread's checkpoints, its named states and its transcript."""
-        name, mirror = inputs.identifier(thread_id, "thread_id"), self.threads.mirror
+    def _delete_thread(
+        self, thread_id: inputs.Id, *, transcript_is_gone: bool = False
+    ) -> Steps[None]:
+        """Erase a thread's checkpoints, its named states and its transcript.
+
+        If that is in a chat memory other than this checkpointer's, nothing is erased.
+
+        Args:
+            transcript_is_gone: Erase the rest all the same, as that memory no longer exists.
+        """
+        return self._erase([inputs.identifier(thread_id, "thread_id")], transcript_is_gone)
+
+    def _erase(self, thread_ids: list[str], transcript_is_gone: bool) -> Steps[None]:
+        turns, mirror = self.threads.turns, self.threads.mirror
 
         def erase(turn: Turn) -> Steps[None]:
             thread = turn.hold.thread
             if mirror:  # first, or a failure would leave the thread to be refilled from it
-                yield from mirror.clear(name)
-            elif thread.header.kept_for is not None:
-                logger.warning(
-                    "thread %r has messages in a chat memory, and they stay: to erase them, "
-                    "call delete_thread with this id on a checkpointer that has history=",
-                    name,
-                )
-            stay_after(thread.deleted_up_to, thread.latest and thread.latest.id)
-            yield from turn.hold.erase(new_id())
+                yield from mirror.clear(thread.id)
+            stay_after(thread.id, thread.deleted_up_to, thread.latest and thread.latest.id)
+            yield from turn.hold.erase(new_id(thread.id))
 
-        turns = self.threads.turns
-        return turns.during(name, "erase", erase, turns.write_timeout)
+        if not inputs.flag(transcript_is_gone, "transcript_is_gone"):
+            yield from together(map(self._check_transcript_is_here, thread_ids))
+        yield from together(
+            turns.during(id, "erase", erase, turns.write_timeout) for id in thread_ids
+        )
+
+    def _check_transcript_is_here(self, thread_id: str) -> Steps[None]:
+        """The thread is all that links its messages to their user, so it must not go first."""
+        header, mirror = (
+            (yield from self.threads.backend.read_header(thread_id)),
+            self.threads.mirror,
+        )
+        memory = noted(header)[0]
+        if memory.startswith("ram:") and memory not in ChatBackend.in_this_process:
+            return
+        has_transcript = memory or header.kept_for is not None
+        if has_transcript and not (mirror and (yield from mirror.is_in(memory, thread_id))):
+            raise NappaiError(
+                f"nothing was erased: the messages of thread {thread_id!r} are in "
+                f"{_described(memory)}. Pass that as history= or, if it no longer exists, "
+                "pass transcript_is_gone=True"
+            )
 
     def _prune(
         self, thread_ids: Sequence[inputs.Id], *, strategy: str = "keep_latest"
@@ -122,3 +148,14 @@ class SaverWithUpkeep(Saver):
     prune, aprune = twins(_prune)
     delete_for_runs, adelete_for_runs = twins(_delete_for_runs)
     copy_thread, acopy_thread = twins(_copy_thread)
+
+
+def _described(memory: str) -> str:
+    kind = memory.partition(":")[0]
+    kinds = {
+        "": "a chat memory",
+        "other": "another library's history",
+        "ram": "an InMemoryChatMemory",
+        "sqlite": "another SQLite chat memory",
+    }
+    return kinds.get(kind, f"the chat table {kind}")

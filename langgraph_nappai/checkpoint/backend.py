@@ -103,13 +103,6 @@ class Thread(ABC):
             due.update(child for ns in names for entry in found[ns] for child in entry.children)
         return found
 
-    def check_not_partial(self) -> None:
-        if self.header.is_copying and self.latest is None:
-            raise StorageError(
-                f"thread {self.id!r} is only partly copied: "
-                "let copy_threads finish, run it again, or delete the thread"
-            )
-
     def codec(self, serde: SerializerProtocol) -> Codec:
         codec = self._codec
         if codec is None or codec.serde is not serde:
@@ -224,14 +217,36 @@ class ThreadSearch(NamedTuple):
 
 class Backend(ABC):
     state_form: type[SavedState]  # in which it keeps named states
+    indexed: set[str]  # the metadata keys that it is known to index
 
     @abstractmethod
     def read(self, thread_id: str, *, use: bool = True) -> Steps[Thread]:
         """The thread as it is now. A listing does not `use` it, which keeps it in no cache."""
 
+    def read_header(self, thread_id: str) -> Steps[Header]:
+        """It is empty if it is damaged."""
+        return (yield from self.read(thread_id, use=False)).header
+
     def recall(self, thread_id: str) -> Thread | None:
         """The thread as it was last read, if that saves a request."""
         return None
+
+    def check_is_whole(self, thread: Thread) -> Steps[None]:
+        """Raise if a thread that seems to have no checkpoints has them elsewhere."""
+        if thread.header.is_copying and thread.latest is None:
+            raise StorageError(
+                f"thread {thread.id!r} is only partly copied: "
+                "let copy_threads finish, run it again, or delete the thread"
+            )
+        return DONE
+
+    def other_savers_tables(self) -> Steps[list[str]]:
+        """Those that LangGraph's own saver has in the same place."""
+        return ready([])
+
+    def left_by_other_saver(self) -> Steps[list[str]]:
+        """The threads in those tables that have not been copied here."""
+        return ready([])
 
     @abstractmethod
     def hold(self, thread_id: str, purpose: Purpose) -> Hold:
@@ -265,6 +280,10 @@ class Backend(ABC):
     @abstractmethod
     def state_keys(self, thread_id: str | None) -> Steps[list[str]]:
         """The keys of a thread's named states, or with None of the shared ones."""
+
+    @abstractmethod
+    def state_owners(self) -> Steps[list[str]]:
+        """The threads that have named states. Others may be among them."""
 
     @abstractmethod
     def read_state(self, thread_id: str | None, key: str) -> Steps[SavedState | None]: ...

@@ -28,7 +28,7 @@ def take(
 ) -> Steps[Snapshot]:
     def attempt() -> Steps[Snapshot]:
         thread = yield from turns.read(thread_id, use=False)
-        thread.check_not_partial()
+        yield from turns.backend.check_is_whole(thread)
         codec, marker = thread.codec(serde), thread.deleted_up_to
         header = yield from current_header(codec, thread)
         metadata = yield from metadata_of(codec, thread)

@@ -18,7 +18,7 @@ from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.checkpoint.turns import Turns
 from langgraph_nappai.core.clock import date_of, ticks_at
-from langgraph_nappai.core.errors import OutdatedError, StorageError, UnreadableError
+from langgraph_nappai.core.errors import OutdatedError, StorageError, UnreadableError, WrongKeyError
 from langgraph_nappai.core.steps import Steps, retrying, together
 from langgraph_nappai.format.records import Status
 
@@ -92,6 +92,7 @@ class Search:
 
     def __init__(self, serde: SerializerProtocol, turns: Turns, query: ThreadQuery) -> None:
         self.unreadable: list[str] = []
+        self._causes: list[object] = []
         self._serde = serde
         self._turns = turns
         self._query = query
@@ -120,10 +121,20 @@ class Search:
             for info in (yield from together(map(self._check, some), 32)):
                 if info:
                     found.setdefault(info.thread_id, info)
+        self._check_is_telling(len(found))
         infos = list(found.values())
         if self._is_whole:
             infos.sort(key=lambda info: info.updated_at, reverse=True)
         return infos[: query.limit]
+
+    def _check_is_telling(self, listed: int) -> None:
+        """A few unreadable threads are skipped, but a wrong key must not pass for no threads."""
+        wrong_keys = [cause for cause in self._causes if isinstance(cause, WrongKeyError)]
+        if len(wrong_keys) > listed:
+            raise wrong_keys[0]
+        if self.unreadable and not listed and self._query.before is None:
+            name, cause = self.unreadable[0], self._causes[0]
+            raise UnreadableError(f"no thread is listed, and {name!r} cannot be read: {cause}")
 
     def _check(self, position: Position) -> Steps[ThreadInfo | None]:
         query, name, backend = self._query, position.thread_id, self._turns.backend
@@ -141,6 +152,7 @@ class Search:
             cause = error if isinstance(error, UnreadableError | OutdatedError) else type(error)
             logger.warning("thread %r cannot be read, so it is not listed: %s", name, cause)
             self.unreadable.append(name)
+            self._causes.append(cause)
             return None
         if not (info and query.status in (None, info.status)):
             return None

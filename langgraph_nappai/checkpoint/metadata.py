@@ -15,12 +15,29 @@ from langgraph.checkpoint import base
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint.backend import Labels, Thread
-from langgraph_nappai.core.errors import UnreadableError
+from langgraph_nappai.core.errors import damaged
+from langgraph_nappai.core.secrets import has_secret
 from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.chunks import text_checksum
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Label
+from langgraph_nappai.format.serializer import dump_whole, load_whole
 
-SECRET_NAMES = ("api_key", "password", "token", "secret", "authorization")
+SECRET_NAMES = (
+    *("key", "api_key", "api_keys", "token", "jwt", "secret", "secrets", "password", "passwd"),
+    *("pwd", "passphrase", "auth", "authorization", "cookie", "cookies", "credential"),
+    "credentials",
+)
+# Keys that find something, and unlock nothing.
+_LOOKUP_KEYS = {
+    f"{kind}key"
+    for kind in (
+        *("cache", "sort", "partition", "primary", "foreign", "idempotency", "dedup", "routing"),
+        *("messages", "state", "input", "output", "memory", "prompt", "checkpoint", "thread"),
+        *("project", "issue", "tenant", "object", "public"),
+    )
+}
+OWNER_KEY = "user_id"
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 STEP_KEYS = {"source", "step", "parents", DELTA_COUNTERS}  # what LangGraph says of each step
 _ENGINE_KEYS = {*STEP_KEYS, *base.EXCLUDED_METADATA_KEYS}
@@ -31,11 +48,12 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
 
 class MetadataRules:
-    def __init__(self, secret_names: Iterable[str]) -> None:
+    def __init__(self, secret_names: Iterable[str], indexed: set[str]) -> None:
         if not isinstance(secret_names, Iterable):
             raise TypeError("secret_names must be a list of names; write [] for none")
         names = secret_names.split(",") if isinstance(secret_names, str) else secret_names
         self._secrets = {"".join(_WORD.findall(name)).lower() for name in names}
+        self._indexed = indexed
         self._is_safe = functools.lru_cache(1024)(self._names_no_secret)
 
     def offered(self, config: RunnableConfig) -> dict[str, Any]:
@@ -43,7 +61,9 @@ class MetadataRules:
         configurable, explicit = config["configurable"], config.get("metadata") or {}
         # Anything but a scalar could hold a secret under any name.
         offered = {
-            key: value if self._is_safe(key) and isinstance(value, _SCALARS) else _WITHHELD
+            key: value
+            if isinstance(value, _SCALARS) and not self.is_secret(key, value)
+            else _WITHHELD
             for key, value in configurable.items()
             if key not in _ENGINE_KEYS and not key.startswith("__")
         }
@@ -55,10 +75,21 @@ class MetadataRules:
             and not (offered.get(key) is _WITHHELD and _is_copy(value, configurable[key]))
         }
 
+    def is_secret(self, key: str, value: object) -> bool:
+        is_text = self._secrets and isinstance(value, str) and key != "thread_id"
+        return not self._is_safe(key) or bool(is_text and has_secret(str(value)))
+
     def _names_no_secret(self, key: str) -> bool:
         """A key is safe unless its last words, as in `openaiApiKey`, spell a secret's name."""
         words = [word.lower() for word in _WORD.findall(key)]
-        return all("".join(words[start:]) not in self._secrets for start in range(len(words)))
+        endings = {
+            "".join(some[start:])
+            for some in (words, _WORD.findall("_".join(words).rstrip("_0123456789")))
+            for start in range(len(some))
+        }
+        if endings & _LOOKUP_KEYS:
+            endings.discard("key")
+        return key in self._indexed or endings.isdisjoint(self._secrets)
 
 
 def _is_copy(value: object, original: object) -> bool:
@@ -103,6 +134,8 @@ def relabel(
     known = yield from metadata_of(codec, thread)
     # LangGraph's server passes an empty `user_id` with each run that names no user.
     given = {k: v for k, v in passed.items() if v is not None and not (k in indexed and v == "")}
+    if OWNER_KEY in known:  # or else an approver's resume would take the thread from its user
+        given.pop(OWNER_KEY, None)
     changes: dict[str, Label | None] = dict.fromkeys(thread.labels)
     for key, value in (known | given).items():
         part = label_part(key)
@@ -142,18 +175,21 @@ def scope_of(key: str, value: object) -> str | None:
 
 
 def to_note(serde: SerializerProtocol, value: object) -> str:
-    type_, data = serde.dumps_typed(value)
-    return f"{type_} {base64.b64encode(data).decode()}"
+    type_, data = dump_whole(serde, value)
+    text = f"{type_} {base64.b64encode(data).decode()}"
+    return f"{text}#{text_checksum(text)}"
 
 
 def from_note(serde: SerializerProtocol, note: str) -> Any:
-    type_, _, data = note.rpartition(" ")
+    text, has_checksum, checksum = note.rpartition("#")
+    if has_checksum and checksum != text_checksum(text):
+        raise damaged("a thread's metadata fails its checksum")
+    type_, _, data = (text or note).rpartition(" ")
     try:
-        return serde.loads_typed((type_, base64.b64decode(data)))
-    except (ValueError, NotImplementedError) as error:
-        raise UnreadableError(
-            "cannot read a thread's metadata: it was stored with another key or serializer"
-        ) from error
+        stored = base64.b64decode(data)
+    except ValueError:
+        raise damaged("a thread's metadata is not base64") from None
+    return load_whole(serde, (type_, stored))
 
 
 def thread_matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:

@@ -129,9 +129,18 @@ class _Task:
         return has_schema and self.error_is(_INVALID)
 
 
+def is_imported(writes: Writes) -> bool:
+    """Whether another saver had it, without its path. A number then keeps its place."""
+    return writes.task_path.isdecimal()
+
+
 def _tasks(codec: Codec, thread: Thread, batches: Sequence[Writes]) -> Steps[list[_Task]]:
     yield from thread.load([writes.payload for writes in batches if writes.stopped], codec.cipher)
     tasks: dict[str, _Task] = {}
+    # A task that an older LangGraph ran may have another id now, so its next attempt replaces it.
+    by_runs = {one.task_id for one in batches if one.task_path.startswith("~")}
+    if by_runs:
+        batches = [one for one in batches if one.task_id in by_runs or not is_imported(one)]
     for writes in batches:
         task = tasks.setdefault(writes.task_id, _Task(writes.task_id, writes.task_path))
         task.add_attempt(codec, writes)

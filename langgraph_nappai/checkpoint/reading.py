@@ -41,7 +41,9 @@ def as_tuple(
     checkpoint = codec.unpack(record.body)
     checkpoint["id"] = record.id
     channels = record.channels.items()
-    checkpoint["channel_versions"] = {name: version for name, (version, _) in channels}
+    checkpoint["channel_versions"] = {
+        name: version for name, (version, _) in channels if version is not None
+    }
     checkpoint["channel_values"] = {name: opened(codec, v) for name, (_, v) in channels if v}
     return CheckpointTuple(
         config_of(thread.id, ns, record.id),
@@ -50,6 +52,22 @@ def as_tuple(
         config_of(thread.id, ns, record.parent_id) if record.parent_id else None,
         pending_writes(codec, batches, retrying=retrying),
     )
+
+
+def with_versions_of(
+    wrapper: Any, read: Steps[CheckpointTuple | None]
+) -> Steps[CheckpointTuple | None]:
+    """A wrapper, such as that of LangGraph's server, compares the versions with its own."""
+    found = yield from read
+    wants_text = isinstance(wrapper.get_next_version(None, None), str)
+    if found:
+        checkpoint = found.checkpoint
+        for versions in (checkpoint["channel_versions"], *checkpoint["versions_seen"].values()):
+            for name, version in versions.items():
+                if isinstance(version, str) != wants_text:
+                    counter = int(str(version).partition(".")[0])
+                    versions[name] = f"{counter:032}" if wants_text else counter
+    return found
 
 
 def opened(codec: Codec, value: Value) -> Any:

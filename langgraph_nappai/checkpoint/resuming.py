@@ -16,7 +16,7 @@ from langgraph.pregel import Pregel
 
 from langgraph_nappai.checkpoint import reading
 from langgraph_nappai.checkpoint.backend import Thread
-from langgraph_nappai.checkpoint.progress import Progress, progress_of
+from langgraph_nappai.checkpoint.progress import Progress, is_imported, progress_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import ResumeError, ThreadBusyError
@@ -55,6 +55,8 @@ def check(codec: Codec, run: Run, checkpoint_id: str | None) -> Steps[None]:
         run.keeps_old_answer = _is_old_answer_unused(entry, progress)
     elif isinstance(answer, dict) and answer and all(map(_is_id, answer)):
         _answer_by_id(run, answer, progress, has_moved)
+        if entry.writes and all(map(is_imported, entry.writes)):
+            yield from _rename_old_questions(codec, run, entry, progress)
     else:
         _answer_whichever(run, progress, has_moved)
 
@@ -95,6 +97,24 @@ def _answer_by_id(run: Run, answers: dict[str, Any], progress: Progress, has_mov
         raise _moved_on(thread)
     if len(kept) < len(answers):
         _replace_answer(run, kept or None)
+
+
+def _rename_old_questions(codec: Codec, run: Run, entry: Entry, progress: Progress) -> Steps[None]:
+    """A question that an older LangGraph asked is asked again under another id."""
+    answers = getattr(run.loop.input, "resume", None)
+    found = yield from reading.as_tuple(codec, run.hold.thread, ROOT, entry)
+    if not answers or found.checkpoint["v"] >= private.CHECKPOINT_VERSION:
+        return
+    renamed = {
+        old: private.question_id(found.checkpoint, found.metadata["step"], name, node)
+        for writes in entry.writes
+        for name, node in run.loop.nodes.items()
+        if (old := private.question_id_of(name, writes.task_id)) in answers
+    }
+    if len(progress.waiting) == 1 and not renamed:  # it is in a subgraph, which begins again
+        _replace_answer(run, *answers.values())
+    else:
+        _replace_answer(run, answers | {new: answers[old] for old, new in renamed.items()})
 
 
 def _answer_whichever(run: Run, progress: Progress, has_moved: bool) -> None:

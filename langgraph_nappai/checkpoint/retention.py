@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from langgraph_nappai.checkpoint.backend import Hold
+from langgraph_nappai.checkpoint.backend import Hold, Thread
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.records import ROOT, Entry, Place, Survey
 
@@ -73,6 +73,17 @@ def drop(hold: Hold, spare_from: str | None) -> Steps[None]:
         with thread.guard:
             if thread.header.stamp == stamp:  # or else a run that called this may need more
                 hold.drop(dropped, kept)
+
+
+def kept_for_replay(thread: Thread, ns: str, id: str) -> Steps[Entry | None]:
+    """A hidden checkpoint through which a survivor replays a delta channel.
+
+    LangGraph's server asks for each of those by its id, and takes a missing one for the beginning.
+    """
+    entry = yield from thread.entry(ns, id)
+    is_hidden = entry and entry.hidden
+    is_needed = is_hidden and id not in _unneeded((yield from thread.scan(ns, bottom=id)), None)
+    return entry if is_needed else None
 
 
 def _hide(hold: Hold, places: set[Place]) -> None:

@@ -56,7 +56,7 @@ def write(
     type_ = f"{PREFIX}{given.head}:{name}"
     packed = codec.entries([entry.value for entry in given.entries])
     added = b"".join(
-        messages.pack((entry.message_id, one))
+        messages.pack([entry.message_id, one])
         for entry, one in zip(given.entries, packed, strict=True)
     )
     later = yield from thread.scan(ns, bottom=parent.id if parent else "")

@@ -29,6 +29,7 @@ class PutRequest(NamedTuple):
     metadata: dict[str, Any]
     new_versions: ChannelVersions
     is_by_run: bool = False
+    has_node_due: bool = False  # though its channels do not show it
 
 
 def missing(thread_id: str, id: str) -> MissingCheckpointError:
@@ -56,6 +57,8 @@ def add_checkpoint(
         raise refusal(codec.serde, checkpoint["channel_values"].items(), error) from None
     body: dict[str, Any] = dict(checkpoint)
     del body["id"], body["channel_values"], body["channel_versions"]
+    if counters := metadata.get(DELTA_COUNTERS):  # as LangGraph gets them back from its own savers
+        metadata = metadata | {DELTA_COUNTERS: {name: [*one] for name, one in counters.items()}}
     packed_body, packed_metadata = codec.pack(body), codec.pack(metadata)
     id, run_id = checkpoint["id"], metadata.get("run_id")
     caller = caller_of(ns, metadata)
@@ -72,10 +75,12 @@ def add_checkpoint(
             delta_depths=_delta_depths(metadata, parent, channels),
             caller=parent.caller if parent and is_same_call else caller,
             run_id=None if run_id is None else str(run_id),
-            scheduled=has_work(checkpoint["channel_values"]),
+            scheduled=put.has_node_due or has_work(checkpoint["channel_values"]),
         )
         entries, status = [(ns, Entry(id, record))], header.status
         if ns == ROOT:
+            if thread.latest is None and not header.born:
+                header = header._replace(born=record.stamp)
             if thread.latest is None or id >= thread.latest.id:
                 status = status_if_due if record.scheduled else "finished"
         elif record.caller is None:
@@ -146,7 +151,8 @@ def _parent(codec: Codec, thread: Thread, put: PutRequest, parent_id: str) -> St
     parent = yield from thread.record(put.ns, parent_id)
     id = put.checkpoint["id"]
     if parent is None:
-        _check_orphan(thread, put, parent_id)
+        removed = yield from thread.entry(put.ns, parent_id)
+        _check_orphan(thread, put, parent_id, bool(removed and removed.hidden))
         return None
     if id <= parent_id and ticks_of(id) and ticks_of(parent_id):
         raise ValueError(f"checkpoint {id} is not later than its parent {parent_id}")
@@ -155,12 +161,12 @@ def _parent(codec: Codec, thread: Thread, put: PutRequest, parent_id: str) -> St
     return parent
 
 
-def _check_orphan(thread: Thread, put: PutRequest, parent_id: str) -> None:
+def _check_orphan(thread: Thread, put: PutRequest, parent_id: str, is_hidden: bool) -> None:
     """A put without its parent is stored whole, unless it needed what the parent had."""
     step, source = put.metadata.get("step"), put.metadata.get("source")
     began_empty = step == -1 or (step, source) == (0, "update")
     versions, counters = put.checkpoint["channel_versions"], put.metadata.get(DELTA_COUNTERS, ())
-    lost_deltas = put.is_by_run and any(name in versions for name in counters)
+    lost_deltas = (put.is_by_run or is_hidden) and any(name in versions for name in counters)
     if (began_empty and put.ns == ROOT) or lost_deltas:
         raise missing(thread.id, parent_id)
 
@@ -172,9 +178,12 @@ def _channels(
     before, values = parent.channels if parent else {}, checkpoint["channel_values"]
     channels: Channels = {}
     appended = set()
-    for name, version in checkpoint["channel_versions"].items():
+    versions: dict[str, Any] = checkpoint["channel_versions"]
+    if not versions.keys() >= values.keys():
+        versions = dict.fromkeys(values) | versions
+    for name, version in versions.items():
         old = before.get(name)
-        is_same = old is not None and old[0] == version and name not in new_versions
+        is_same = old and version is not None and old[0] == version and name not in new_versions
         # The trigger of a node that the graph has lost must not stay for ever.
         if old and is_same and (name in values or old[1] is None or not is_trigger(name)):
             channels[name] = old

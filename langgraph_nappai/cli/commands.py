@@ -18,10 +18,11 @@ from langgraph_nappai.checkpoint.status import STATUSES, ThreadInfo
 from langgraph_nappai.cli import inspection, serializers
 from langgraph_nappai.cli.options import AsJson, Filters, ThreadId, parse_filters, with_storage
 from langgraph_nappai.cli.output import as_text, counted, escape, pairs, print_json, print_table
-from langgraph_nappai.cli.storage import Storage, open_source
+from langgraph_nappai.cli.storage import Storage, open_sources
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import retrying, run
-from langgraph_nappai.transfer.copier import copy_threads
+from langgraph_nappai.transfer.copier import CopyReport, copy_threads
+from langgraph_nappai.transfer.transcripts import memory_of
 
 _NAMED = 5  # how many threads a question or an error names
 
@@ -145,7 +146,7 @@ def transcript(
     """Print a thread's messages, oldest first."""
     if not storage.has_transcripts():
         raise StorageError("there are no transcripts here; see --chat-table and --chat-sqlite")
-    with storage.memory(skip_unreadable=True) as memory:
+    with storage.memory(skip_unreadable=True, serde=serializers.for_showing()) as memory:
         history = memory(thread_id)
         if history.last_added() is None:
             raise NappaiError(f"there is no transcript {thread_id!r}")
@@ -163,6 +164,9 @@ def delete(
     ] = None,
     filters: Filters = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    is_gone: Annotated[
+        bool, typer.Option("--transcript-is-gone", help="Their chat memory no longer exists.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Erase threads, with their named states and transcripts."""
@@ -178,13 +182,12 @@ def delete(
         if deleted and not yes:
             question = f"Erase {counted(len(deleted), 'thread')} ({_some(deleted)}) in {storage}?"
             typer.confirm(escape(question), abort=True, err=True)
-        for name in deleted:  # only those that were confirmed, even if more match by now
-            saver.delete_thread(name)
+        # Only those that were confirmed, even if more match by now.
+        saver.delete_threads(deleted, transcript_is_gone=is_gone)
     if as_json:
         print_json({"deleted": deleted, "transcripts": memory is not None})
     else:
-        note = "" if memory else " No chat tables were found, so no transcript was erased."
-        print(f"Erased {counted(len(deleted), 'thread')}.{note}")
+        print(f"Erased {counted(len(deleted), 'thread')}.")
     if unknown := sorted({*given} - {*deleted}):
         raise NappaiError(f"there is no thread {_some(unknown)}")
 
@@ -215,19 +218,29 @@ def copy(
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
-        open_source(storage, source, serializers.for_copying(), into) as (origin, memory),
-        into.create(serde, read_only=False, transcripts=memory is not None) as (saver, _),
+        open_sources(storage, source, serializers.for_copying(), into) as sources,
+        into.create(serde, False, any(memory_of(one.saver) for one in sources)) as (saver, _),
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
     ):
-        if error := saver.health().error:  # or else each thread would fail with it
-            raise StorageError(error)
-        task = bar.add_task("Copying", total=None)
-        report = copy_threads(
-            origin,
-            saver,
-            thread_ids or None,
-            lambda _, done, total: bar.update(task, completed=done, total=total),
-        )
+        run(saver.threads.backend.has_tables())  # or else each thread would fail to connect
+        if memory := memory_of(saver):
+            run(memory.backend.has_tables())
+        task, report = bar.add_task("Copying", total=None), CopyReport()
+        for origin, only in sources:
+            wanted = thread_ids or only
+            if thread_ids and only is not None:
+                wanted = [name for name in thread_ids if name in only]
+            part = copy_threads(
+                origin,
+                saver,
+                wanted,
+                lambda _, done, total: bar.update(task, completed=done, total=total),
+            )
+            for name in (*part.copied, *part.skipped):  # the first source did not have it
+                report.failed.pop(name, None)
+            report.copied.extend(part.copied)
+            report.skipped.extend(part.skipped)
+            report.failed.update(part.failed)
     if as_json:
         print_json({"copied": report.copied, "skipped": report.skipped, "failed": report.failed})
     else:

@@ -8,6 +8,7 @@ from langgraph_nappai.checkpoint import inbox
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import date_of, ticks_at
+from langgraph_nappai.core.errors import UnreadableError
 from langgraph_nappai.core.steps import Steps, ready
 from langgraph_nappai.format.records import ROOT, Entry, Header, entries_of
 
@@ -44,7 +45,11 @@ def matching(saver: Checkpointer, metadata: dict[str, Any]) -> Steps[list[str]]:
 def has_rows(saver: Checkpointer, thread_id: str) -> Steps[bool]:
     """Whether there is anything to delete. This needs no key, as it opens no value."""
     backend = saver.threads.backend
-    thread = yield from backend.read(thread_id, use=False)
+    try:
+        thread = yield from backend.read(thread_id, use=False)
+        yield from backend.check_is_whole(thread)
+    except UnreadableError:
+        return True
     if thread.latest or thread.labels or thread.header != Header():
         return True
     return bool((yield from backend.state_keys(thread_id)))

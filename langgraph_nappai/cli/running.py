@@ -69,5 +69,7 @@ def _describe(error: Exception) -> str:
 
 def _report(message: str, arguments: list[str]) -> None:
     message = message.replace("pass its EncryptedSerializer as serde", f"set {KEY}")
+    message = message.replace("Pass that as history=", "Give --chat-table or --chat-sqlite")
+    message = message.replace("transcript_is_gone=True", "--transcript-is-gone")
     line = " ".join(without_passwords(message, arguments).split())
     print(f"nappai: {escape(line)}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Reading stored values without the application's classes.
 
-LangGraph's serializer imports whatever class the data names. Here only a fixed few are built.
-Any other object is shown as the data that it was made from, or copied as the bytes that it is.
+Only the standard library's and a fixed few are built. Any other object is shown as the data that
+it was made from, or copied as the bytes that it is.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Interrupt
 
 from langgraph_nappai.core import private
-from langgraph_nappai.core.errors import UnreadableError
-from langgraph_nappai.format import messages
+from langgraph_nappai.core.errors import WrongKeyError
+from langgraph_nappai.format import classes, exact, messages
+from langgraph_nappai.format.serializer import EXACT, ExactSerializer, Serialized
 
 KEY = "LANGGRAPH_AES_KEY"
 TARGET_KEY = "NAPPAI_TARGET_AES_KEY"
 
 _BUILT = {(cls.__module__, cls.__name__): cls for cls in (Interrupt, UUID, *messages.KNOWN)}
-_STRICT = jsonplus.JsonPlusSerializer(allowed_msgpack_modules=None)
 
 
 @dataclass(frozen=True)
@@ -37,22 +37,46 @@ class _Undecoded:
     data: bytes
 
 
-class _Serializer(SerializerProtocol):
+@dataclass(frozen=True, eq=False)
+class _Unbuilt:
+    """An object of the application's, as the parts of its tree."""
+
+    parts: list[Any]
+
+
+class _Serializer(ExactSerializer):
     def __init__(self, lossless: bool) -> None:
+        super().__init__()
         self._lossless = lossless
 
-    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
-        return (obj.type, obj.data) if type(obj) is _Undecoded else _STRICT.dumps_typed(obj)
+    def dumps_typed(self, obj: Any) -> Serialized:
+        return (obj.type, obj.data) if type(obj) is _Undecoded else super().dumps_typed(obj)
 
-    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+    def loads_typed(self, data: Serialized) -> Any:
         type_, body = data
         if type_ == "msgpack":
             return self._unpack(body)
-        if type_ in ("null", "bytes", "bytearray", "json"):
-            return _STRICT.loads_typed(data)
+        if type_ in (EXACT, "null", "bytes", "bytearray", "json"):
+            return super().loads_typed(data)
         if "+" in type_:
-            raise UnreadableError(f"this data is encrypted: set {KEY}")
+            raise WrongKeyError(f"this data is encrypted: set {KEY}")
         return _Undecoded(*data) if self._lossless else f"<{type_}, {len(body):,} bytes>"
+
+    def take_apart(self, value: Any) -> list[Any]:
+        if type(value) is ormsgpack.Ext:
+            return ["object", None, "msgpack", ormsgpack.packb(value), None]
+        if type(value) is _Unbuilt:
+            return [exact.take_apart(part, self) for part in value.parts]
+        return super().take_apart(value)
+
+    def put_together(self, tag: str, parts: list[Any]) -> Any:
+        if tag == "instance" and (parts[0], parts[1]) in private.SAFE_TYPES:
+            return super().put_together(tag, parts)
+        if self._lossless:
+            return _Unbuilt([tag, *parts])
+        if tag == "object":
+            return self.loads_typed((parts[1], parts[2]))
+        return classes.as_data(parts[2])
 
     def _unpack(self, data: bytes) -> Any:
         return ormsgpack.unpackb(data, ext_hook=self._object, option=ormsgpack.OPT_NON_STR_KEYS)

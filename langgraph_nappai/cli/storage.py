@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import typer
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -23,6 +23,7 @@ from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.history.memory import ChatMemory
+from langgraph_nappai.transfer.savers import check_columns
 
 _CHAT_TABLE = "message_store"
 _POSTGRES_URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
@@ -134,7 +135,9 @@ class Storage:
         self, serde: SerializerProtocol, read_only: bool, transcripts: bool
     ) -> Iterator[tuple[Checkpointer, ChatMemory | None]]:
         with ExitStack() as stack:
-            memory = stack.enter_context(self.memory(read_only)) if transcripts else None
+            memory = (
+                stack.enter_context(self.memory(read_only, serde=serde)) if transcripts else None
+            )
             saver = self.checkpointer(
                 read_only, serde=serde, history=memory, messages_key=self.messages_key
             )
@@ -170,25 +173,35 @@ class Storage:
         return {"connection": self._credential(), **given}
 
 
+class Source(NamedTuple):
+    saver: BaseCheckpointSaver[Any]
+    thread_ids: list[str] | None = None  # if only these of its threads count
+
+
 @contextmanager
-def open_source(
+def open_sources(
     storage: Storage, location: str | None, serde: SerializerProtocol, target: Storage
-) -> Iterator[tuple[BaseCheckpointSaver[Any], ChatMemory | None]]:
-    """One of our checkpointers with its chat memory, or one of LangGraph's savers."""
+) -> Iterator[list[Source]]:
+    """One of our checkpointers, one of LangGraph's savers or, where a place has both, the two."""
     text = (location or "").strip()
     if _POSTGRES_URL.match(text) or _POSTGRES_PAIRS.match(text):
         with _postgres(_POSTGRES_URL.sub("postgresql://", text), serde) as saver:
-            yield saver, None
+            yield [Source(saver)]
         return
     storage = storage.at(location)
-    if str(storage) == str(target):
-        raise ValueError(f"the source and the target are both {target}")
-    if storage.sqlite is not None and not storage.has_checkpoints():
-        with _langgraph_sqlite(Path(str(storage)), serde) as saver:
-            yield saver, None
-        return
-    with storage.open(serde, transcripts=True) as opened:
-        yield opened
+    is_target = str(storage) == str(target)
+    with ExitStack() as stack:
+        sources, left = [], None
+        if storage.sqlite is None or storage.has_checkpoints():
+            ours, _ = stack.enter_context(storage.open(serde, transcripts=True))
+            left = run(ours.threads.backend.left_by_other_saver())
+            sources = [] if is_target else [Source(ours)]
+            if is_target and not run(ours.threads.backend.other_savers_tables()):
+                raise ValueError(f"the source and the target are both {target}")
+        if left != []:
+            stock = stack.enter_context(_langgraph_sqlite(Path(str(storage)), serde))
+            sources.append(Source(stock, left))
+        yield sources
 
 
 @contextmanager
@@ -209,8 +222,10 @@ def _langgraph_sqlite(file: Path, serde: SerializerProtocol) -> Iterator[BaseChe
     with closing(
         sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, check_same_thread=False)
     ) as db:
-        if not db.execute("PRAGMA table_info(checkpoints)").fetchall():
+        columns = db.execute("SELECT name FROM pragma_table_info('checkpoints')").fetchall()
+        if not columns:
             raise StorageError(f"{file} has no tables of a checkpointer")
+        check_columns(columns)
         try:
             from langgraph.checkpoint.sqlite import SqliteSaver
         except ImportError:

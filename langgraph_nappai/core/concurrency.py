@@ -115,8 +115,7 @@ class _AlarmClock:
                 if (left := self._alarms[0][0] - time.monotonic()) > 0:
                     self._changed.wait(left)
                 elif call := heapq.heappop(self._alarms)[2].call:
-                    with suppress(RuntimeError):
-                        in_thread(call)
+                    in_thread(call)
             self._is_running = False
 
 

@@ -15,6 +15,10 @@ class UnreadableError(StorageError):
     """Storage works, but this thread or state cannot be opened with what the caller has."""
 
 
+class WrongKeyError(UnreadableError):
+    """The data is encrypted, and the caller has no key or another one."""
+
+
 class UnreadableMessageError(StorageError):
     """A row of a transcript is not a message."""
 
@@ -45,6 +49,18 @@ class ThreadLimitError(NappaiError):
 
 class NamedStateError(NappaiError):
     """A save, load or clear has the status `error`."""
+
+
+class MissingStateError(NamedStateError, LookupError):
+    """Nothing is saved under the key of a load."""
+
+
+class StateStorageError(NamedStateError, StorageError):
+    """A save, load or clear has failed because storage has."""
+
+
+def damaged(what: str) -> UnreadableError:
+    return UnreadableError(f"stored data is damaged: {what}")
 
 
 def deleted(thread_id: str) -> ThreadDeletedError:

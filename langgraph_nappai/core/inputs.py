@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from uuid import UUID
 
 LONGEST_KEY = 1024  # bytes
+_HUGE = 2**53  # means all, and leaves room to add to it in 64 bits
 
 Id: TypeAlias = str | int | UUID
 Count: TypeAlias = int | str
@@ -41,6 +42,8 @@ def message_id(value: object, name: str) -> str:
 
 
 def identifiers(values: Iterable[object], name: str) -> list[str]:
+    if isinstance(values, Mapping):
+        raise TypeError(f"{name} must be a list of ids, not a dict")
     if isinstance(values, str | int | UUID):
         raise TypeError(f"{name} must be a list of ids; write [{values!r}] for one")
     return [identifier(value, f"each of {name}") for value in values]
@@ -73,7 +76,7 @@ def count(value: object, name: str, least: int = 0) -> int:
     parsed = number(value, name)
     if parsed < least or not parsed.is_integer():
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(parsed)
+    return min(int(parsed), _HUGE)
 
 
 def optional_count(value: object, name: str, least: int = 0) -> int | None:

@@ -5,20 +5,27 @@ tests/core/test_private.py pins each one, so a release that moves it fails there
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import id as id_generator
-from langgraph.checkpoint.serde import types
+from langgraph.checkpoint.serde import _msgpack, types
 from langgraph.checkpoint.serde.types import TASKS
+from langgraph.pregel import _algo, _checkpoint
+from langgraph.types import Interrupt
+
+T = TypeVar("T")
 
 # The names that LangGraph gives to its own channels and tasks.
 INPUT_CHANNEL = "__start__"
 BRANCH_PREFIX, JOIN_PREFIX = "branch:to:", "join:"
+_EDGE_PREFIXES = ("branch:", JOIN_PREFIX, "start:")  # with those from before LangGraph 0.3
 HANDLED_ERROR_CHANNEL = "__error_source_node__"  # written with an error that goes to a handler
 NODE_PATH_PREFIX = "~__pregel_pull, "
 NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"  # stands for the caller of a run
@@ -31,8 +38,11 @@ PYDANTIC_SLOTS = ("__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_p
 # LangGraph hands entries of `configurable` down to nodes and subgraphs, and shows none so named.
 HIDDEN_CONFIG_PREFIX = "__pregel_"
 INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")  # a dict with only such keys answers by id
+_PULL = "__pregel_pull"
+_UPDATING = ("perform_superstep", "aperform_superstep")
 _DEEPEST_CALL = 16  # frames from LangGraph to us, with room for a wrapper around the saver
 
+SAFE_TYPES = _msgpack.SAFE_MSGPACK_TYPES  # which LangGraph builds even in its strict mode
 DeltaSnapshot: Any = types._DeltaSnapshot
 # `TranscriptChannel` came with langgraph-checkpoint 4.4. Before that, these are None.
 Transcript: Any = getattr(types, "_Transcript", None)
@@ -48,6 +58,7 @@ class Loop(Protocol):
     config: Any
     checkpoint: Any
     checkpoint_config: Any
+    checkpointer: Any  # ours, or a wrapper around it
     durability: str
     status: str
     nodes: Mapping[str, Any]
@@ -67,9 +78,10 @@ def starting_loop() -> Loop | None:
     return frame and frame.f_locals.get("self")
 
 
-def is_updating_state() -> bool:
-    """Whether `update_state` makes the present call."""
-    return _caller(("perform_superstep", "aperform_superstep"), "langgraph.pregel.main") is not None
+def updating_saver() -> Any:
+    """If `update_state` makes the present call, the checkpointer that its graph has."""
+    frame = _caller(_UPDATING, "langgraph.pregel.main")
+    return frame and frame.f_locals.get("checkpointer")
 
 
 def control_of(configurable: Mapping[str, Any]) -> object:
@@ -77,12 +89,16 @@ def control_of(configurable: Mapping[str, Any]) -> object:
     return getattr(configurable.get("__pregel_runtime"), "control", None)
 
 
+def is_in_runnable() -> bool:
+    return var_child_runnable_config.get() is not None
+
+
 def running_config() -> Mapping[str, Any]:
     """The `configurable` of the node that the caller is part of, if any."""
     return (var_child_runnable_config.get() or {}).get("configurable") or {}
 
 
-def _caller(functions: tuple[str, str], module: str) -> FrameType | None:
+def _caller(functions: tuple[str, ...], module: str) -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_DEEPEST_CALL):
         if frame is None:
@@ -95,7 +111,7 @@ def _caller(functions: tuple[str, str], module: str) -> FrameType | None:
 
 def is_trigger(channel: str) -> bool:
     """Whether LangGraph uses this channel to start a node."""
-    is_edge = channel.startswith((BRANCH_PREFIX, JOIN_PREFIX))
+    is_edge = channel.startswith(_EDGE_PREFIXES)
     return is_edge or channel in (INPUT_CHANNEL, TASKS)
 
 
@@ -122,14 +138,52 @@ def _starts_node(trigger: str, arrived: Any) -> bool:
     return set("+".join(arrived).split("+")) == set(awaited.split("+"))
 
 
-def advance_checkpoint_ids(ticks: int) -> None:
-    """Make LangGraph's next checkpoint id later than this time, whatever the clock says."""
-    if ticks > (id_generator._last_v6_timestamp or 0):
-        id_generator._last_v6_timestamp = ticks  # type: ignore[assignment]
+@functools.cache
+def pass_checkpoint_ids_through(adjust: Callable[[str | None, str], str]) -> None:
+    """From now on, `adjust` gets each id that a graph makes, with its thread's if that is known."""
+
+    def uuid6(**options: Any) -> str:
+        stepping = _caller(("_put_checkpoint", "__enter__", "__aenter__"), "langgraph.pregel._loop")
+        updating = _caller(_UPDATING, "langgraph.pregel.main")
+        config = stepping.f_locals["self"].config if stepping else None
+        config = config or (updating and updating.f_locals.get("input_config")) or {}
+        thread_id = config.get("configurable", {}).get("thread_id")
+        id = str(id_generator.uuid6(**options))
+        return adjust(None if thread_id is None else str(thread_id), id)
+
+    vars(_checkpoint)["uuid6"] = uuid6
+
+
+def question_id(checkpoint: Mapping[str, Any], step: int, name: str, node: Any) -> str:
+    """The id under which a node asks, when it runs from this checkpoint of the outermost graph."""
+    hashed = _algo._xxhash_str if checkpoint["v"] > 1 else _algo._uuid5_str
+    start = UUID(checkpoint["id"]).bytes
+    task_id = hashed(start, name, str(step + 1), name, _PULL, *sorted(node.triggers))
+    return question_id_of(name, task_id)
+
+
+def question_id_of(name: str, task_id: str) -> str:
+    return Interrupt.from_ns(None, f"{name}:{task_id}").id
 
 
 def has_custom_unpacking(serializer: object) -> bool:
     return bool(getattr(serializer, "_custom_unpack_ext_hook", True))
+
+
+def is_listed(serializer: Any, module: str, name: str) -> bool:
+    """Whether a serializer's allowlist has a class. Only in strict mode has it one by default."""
+    listed = serializer._allowed_msgpack_modules
+    return listed is True or (module, name) in SAFE_TYPES or (module, name) in (listed or ())
+
+
+def has_allowlist(serializer: object) -> bool:
+    return getattr(serializer, "_allowed_msgpack_modules", True) is not True
+
+
+def with_allowlist_of(source: Any, target: T) -> T:
+    if has_allowlist(source):
+        target._allowed_msgpack_modules = source._allowed_msgpack_modules  # type: ignore[attr-defined]
+    return target
 
 
 def is_summary(message: Any) -> bool:

@@ -184,7 +184,10 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="nappai-call", daemon=True).start()
+    try:
+        threading.Thread(target=work, name="nappai-call", daemon=True).start()
+    except RuntimeError:  # from Python 3.12 on, none starts in `atexit`
+        work()
     return future
 
 

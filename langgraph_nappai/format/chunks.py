@@ -18,7 +18,7 @@ import ormsgpack
 from langgraph.checkpoint.serde.base import CipherProtocol
 
 from langgraph_nappai.core.concurrency import after_fork
-from langgraph_nappai.core.errors import UnreadableError
+from langgraph_nappai.core.errors import WrongKeyError, damaged
 
 Blob: TypeAlias = bytes | tuple[str, bytes]  # plain bytes, or a cipher's name and its output
 Cipher: TypeAlias = CipherProtocol | None
@@ -36,20 +36,29 @@ def new_nonce() -> bytes:
     return _random.randbytes(6)
 
 
-def seal(content: object) -> bytes:
-    """The body of a row: MessagePack behind its checksum."""
+def seal(content: object, key: str = "") -> bytes:
+    """The body of a row: MessagePack behind a checksum of it and of the row's key."""
     data = ormsgpack.packb(content)
-    return _SEALED + zlib.crc32(data).to_bytes(4) + data
+    return _SEALED + _checksum(key, data) + data
 
 
-def unseal(body: bytes) -> Any:
+def unseal(body: bytes, key: str = "") -> Any:
+    body = body if type(body) is bytes else b""
     is_sealed = body.startswith(_SEALED)
     data = body[5:] if is_sealed else body
-    if not is_sealed or body[1:5] == zlib.crc32(data).to_bytes(4):
+    if not is_sealed or body[1:5] == _checksum(key, data):
         with suppress(ValueError):
             if isinstance(content := ormsgpack.unpackb(data), list):
                 return content
-    raise UnreadableError("stored data is damaged: a row fails its checksum")
+    raise damaged("a row fails its checksum")
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return zlib.crc32(data, zlib.crc32(key.encode(errors="replace"))).to_bytes(4)
+
+
+def text_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def encrypt(data: bytes, cipher: Cipher) -> Blob:
@@ -60,11 +69,11 @@ def decrypt(blob: Blob, cipher: Cipher) -> bytes:
     if isinstance(blob, bytes):
         return blob
     if cipher is None:
-        raise UnreadableError("this data is encrypted: pass its EncryptedSerializer as serde")
+        raise WrongKeyError("this data is encrypted: pass its EncryptedSerializer as serde")
     try:
         return cipher.decrypt(*blob)
     except ValueError as error:
-        raise UnreadableError("cannot decrypt: this data was stored with another key") from error
+        raise WrongKeyError("cannot decrypt: this data was stored with another key") from error
 
 
 class Branch:

@@ -9,16 +9,24 @@ from typing import Any
 
 import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.serde.types import ERROR
 
 from langgraph_nappai.core import private
 from langgraph_nappai.core.paths import culprit, subscript
 from langgraph_nappai.format import messages, nesting
-from langgraph_nappai.format.chunks import Branch, Cipher
+from langgraph_nappai.format.chunks import Branch
+from langgraph_nappai.format.exact import RefusedError
+from langgraph_nappai.format.serializer import (
+    ExactSerializer,
+    Serialized,
+    is_known,
+    load,
+    split_serde,
+)
 from langgraph_nappai.format.values import INLINE, Chunker, Match, Target, Value
 
 _MESSAGES = "nappai:messages"
+_SNAPSHOT = "nappai:snapshot"  # of a delta channel of messages
 _NESTED = "nappai:nested"
 _WRITES = "nappai:writes"
 # Only format 1 wrote these two: a list, then the rest, then the length of the rest.
@@ -26,21 +34,6 @@ _WRITES_AFTER_LIST = "nappai:list+writes"
 _DICT_AFTER_LIST = "nappai:list+dict"
 _ANY_CHANNEL = Target("")
 _SCALARS = {type(None), bool, int, float, str}
-
-Serialized = tuple[str, bytes]
-
-
-def split_serde(serde: SerializerProtocol) -> tuple[SerializerProtocol, Cipher]:
-    """Ciphertexts never match, so bytes are shared first and encrypted afterwards."""
-    return (serde.serde, serde.cipher) if type(serde) is EncryptedSerializer else (serde, None)
-
-
-def reads_same_bytes(old: SerializerProtocol, new: SerializerProtocol) -> bool:
-    """If so, a copy makes no objects, and needs none of the application's classes."""
-    (old, _), (new, _) = split_serde(old), split_serde(new)
-    if type(old) is JsonPlusSerializer and type(new) is JsonPlusSerializer:
-        return new.pickle_fallback or not old.pickle_fallback
-    return old is new
 
 
 def refusal(
@@ -51,6 +44,9 @@ def refusal(
     for name, value in values:
         try:
             dump(value)
+        except RefusedError as refused:
+            refused.root = f"state{subscript(name)}"
+            return TypeError(str(refused))
         except Exception:
             where = culprit(value, f"state{subscript(name)}", dump)
             return TypeError(f"{where}, cannot be serialized")
@@ -66,8 +62,8 @@ class Codec:
         self.serde = serde
         self.inner, self.cipher = split_serde(serde)
         self.chunker = Chunker(self.cipher, shareable, guard)
-        is_stock = type(self.inner) is JsonPlusSerializer
-        self._quick = is_stock and not private.has_custom_unpacking(self.inner)
+        self._is_exact = isinstance(self.inner, ExactSerializer)
+        self._quick = is_known(self.inner)
 
     @functools.cached_property
     def none(self) -> Value:
@@ -82,15 +78,17 @@ class Codec:
         match = None
         if self._quick and nesting.is_messages(obj):
             type_, (data, match) = _MESSAGES, self._dump_messages(obj, target)
+        elif self._quick and type(obj) is private.DeltaSnapshot and nesting.is_messages(obj.value):
+            type_, (data, match) = _SNAPSHOT, self._dump_messages(obj.value, target)
         else:
             type_, data = self._dump(obj)
             if type(obj) is list:
                 match = self.chunker.match(data, target)
         appended = match and match.appended and target.previous and target.previous.type == type_
-        return self.chunker.store(type_, data, target, match), bool(appended)
+        return self.chunker.store(type_, data, target, match), bool(appended) and type_ != _SNAPSHOT
 
     def pack_writes(self, writes: Sequence[tuple[str, Any]], ns: str) -> Value:
-        dumped = [(channel, self._dump(value)) for channel, value in writes]
+        dumped = [(channel, self._dump(self._written(channel, one))) for channel, one in writes]
         data = ormsgpack.packb(dumped)
         target = _ANY_CHANNEL
         if len(data) > INLINE:  # new bytes go where the channel's next version will look for them
@@ -115,10 +113,12 @@ class Codec:
         type_, data = serialized
         if type_ == _MESSAGES:
             return messages.unpack(data, self.inner)
+        if type_ == _SNAPSHOT:
+            return private.DeltaSnapshot(messages.unpack(data, self.inner))
         if type_ != _NESTED:
-            return self.inner.loads_typed(serialized)
+            return load(self.inner, serialized)
         lists, rest = ormsgpack.unpackb(data)
-        value = self.inner.loads_typed(tuple(rest))
+        value = load(self.inner, tuple(rest))
         for path, packed in lists:
             value = nesting.put_back(value, path, messages.unpack(packed, self.inner))
         return value
@@ -135,13 +135,18 @@ class Codec:
         messages.prove(items, entries, len(data), Match([]), self.inner)
         return entries
 
+    def _written(self, channel: str, value: Any) -> Any:
+        """A task's error is kept as its text, as LangGraph's serializer keeps it."""
+        is_error = channel == ERROR and isinstance(value, BaseException)
+        return repr(value) if is_error and self._is_exact else value
+
     def _dump(self, obj: Any) -> Serialized:
         if not self._quick or type(obj) in _SCALARS:
             return self._dump_plainly(obj)
         if nesting.is_messages(obj):
             return _MESSAGES, self._dump_messages(obj, _ANY_CHANNEL)[0]
         found: list[tuple[nesting.Path, list[Any]]] = []
-        rest = self._dump_plainly(nesting.take_out(obj, (), found))
+        rest = self._dump_plainly(nesting.take_out(obj, (), found, self._is_exact))
         if not found:
             return rest
         lists = [(path, self._dump_messages(items, _ANY_CHANNEL)[0]) for path, items in found]

@@ -25,6 +25,8 @@ from langchain_core.messages import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_nappai.core.concurrency import after_fork
+from langgraph_nappai.format.serializer import PLAIN_ONLY, is_plain, load
 from langgraph_nappai.format.values import Match
 
 _CLASSES: dict[str, type[BaseMessage]] = {
@@ -39,14 +41,8 @@ KNOWN = frozenset(_CLASSES.values())
 _FIELDS = {cls: set(cls.model_fields) for cls in KNOWN}
 _BLANKS = {"content": "", "id": "", "response_metadata": {}}
 _lately_valid: set[tuple[type, int]] = set()
-_PLAIN_ONLY = (
-    ormsgpack.OPT_PASSTHROUGH_DATACLASS
-    | ormsgpack.OPT_PASSTHROUGH_DATETIME
-    | ormsgpack.OPT_PASSTHROUGH_ENUM
-    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
-    | ormsgpack.OPT_PASSTHROUGH_UUID
-)
-pack = functools.partial(ormsgpack.packb, option=_PLAIN_ONLY)
+pack = functools.partial(ormsgpack.packb, option=PLAIN_ONLY)
+_readers_pausing_gc: list[object] = []
 
 
 def as_entries(items: list[Any], serde: SerializerProtocol) -> tuple[list[Any], bytes]:
@@ -61,7 +57,7 @@ def as_entries(items: list[Any], serde: SerializerProtocol) -> tuple[list[Any], 
         return entries, pack(entries)
     except TypeError:
         entries = [
-            entry if _is_plain(entry) else serialized(item, serde)
+            entry if _can_pack(entry) else serialized(item, serde)
             for item, entry in zip(items, entries, strict=True)
         ]
         return entries, pack(entries)
@@ -91,12 +87,24 @@ def unpack(data: bytes, serde: SerializerProtocol) -> list[Any]:
     # None of these thousands of new objects is garbage. Collecting among them would take most
     # of the time, and would age them until they set off collections of the whole heap.
     if collecting := gc.isenabled():
+        _readers_pausing_gc.append(None)
         gc.disable()
     try:
         return rebuild(ormsgpack.unpackb(data), serde)
     finally:
         if collecting:
             gc.enable()
+            del _readers_pausing_gc[-1:]
+
+
+def _resume_gc() -> None:
+    """A forked child has none of the OS threads that would turn the collector on again."""
+    if _readers_pausing_gc:
+        _readers_pausing_gc.clear()
+        gc.enable()
+
+
+after_fork(_resume_gc)
 
 
 def rebuild(entries: list[Any], serde: SerializerProtocol) -> list[Any]:
@@ -107,7 +115,7 @@ def rebuild(entries: list[Any], serde: SerializerProtocol) -> list[Any]:
     fields_of = {cls: fields.copy() for cls, fields in _FIELDS.items()}
     for entry in entries:
         if type(entry) is not dict:
-            items.append(serde.loads_typed((entry[0], entry[1]))[0])
+            items.append(load(serde, (entry[0], entry[1]))[0])
             continue
         cls = _CLASSES[entry["type"]]
         fields = fields_of[cls]
@@ -123,11 +131,11 @@ def rebuild(entries: list[Any], serde: SerializerProtocol) -> list[Any]:
     return items
 
 
-def serialized(item: object, serde: SerializerProtocol) -> tuple[str, bytes]:
-    return serde.dumps_typed([item])  # in a list, where the serializer would have met it
+def serialized(item: object, serde: SerializerProtocol) -> list[str | bytes]:
+    return [*serde.dumps_typed([item])]  # in a list, where the serializer would have met it
 
 
-def _is_plain(entry: object) -> bool:
+def _can_pack(entry: object) -> bool:
     try:
         pack(entry)
     except TypeError:
@@ -137,6 +145,8 @@ def _is_plain(entry: object) -> bool:
 
 def _survives_validation(cls: type[BaseMessage], fields: dict[str, Any]) -> bool:
     """Validation keeps any text and any metadata, so messages that differ in those fare alike."""
+    if not is_plain(fields):
+        return False
     fields = fields.copy()
     for name, blank in _BLANKS.items():
         if type(fields.get(name)) is type(blank):

@@ -10,7 +10,9 @@ import copy
 import dataclasses
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langgraph.types import Send
+from pydantic import BaseModel
 
 from langgraph_nappai.format.messages import KNOWN
 
@@ -25,14 +27,17 @@ def is_messages(value: Any, shortest: int = 1) -> bool:
     return type(value) is list and len(value) >= shortest and type(value[0]) in KNOWN
 
 
-def take_out(value: Any, path: Path, found: list[tuple[Path, list[Any]]]) -> Any:
+def take_out(value: Any, path: Path, found: list[tuple[Path, list[Any]]], is_exact: bool) -> Any:
     """`value`, or a copy of it with an empty list in place of each that is added to `found`."""
     if is_messages(value, _SHORTEST_LIST):
         found.append((path, value))
         return []
     result = value
-    for key, part in _children(value) if len(path) < _DEEPEST else ():
-        if type(part) is not str and (rest := take_out(part, (*path, key), found)) is not part:
+    for key, part in _children(value, is_exact) if len(path) < _DEEPEST else ():
+        if (
+            type(part) is not str
+            and (rest := take_out(part, (*path, key), found, is_exact)) is not part
+        ):
             result = copy.copy(value) if result is value else result
             _assign(result, key, rest)
     return result
@@ -47,7 +52,7 @@ def put_back(value: Any, path: Path, items: list[Any]) -> Any:
     return value
 
 
-def _children(value: Any) -> list[tuple[str | int, Any]]:
+def _children(value: Any, is_exact: bool) -> list[tuple[str | int, Any]]:
     kind = type(value)
     if kind is dict and len(value) <= _WIDEST:
         return [(key, part) for key, part in value.items() if type(key) is str]
@@ -55,7 +60,9 @@ def _children(value: Any) -> list[tuple[str | int, Any]]:
         return list(enumerate(value))
     if kind is Send:
         return [("arg", value.arg)]
-    # A class that checks or derives its fields must be built with the real ones.
+    if is_exact and isinstance(value, BaseModel) and not isinstance(value, BaseMessage):
+        return list(vars(value).items())
+    # Any other serializer must build a class that checks or derives its fields with the real ones.
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
         is_plain = not hasattr(kind, "__pydantic_validator__") and not hasattr(kind, "model_dump")
         fields = dataclasses.fields(kind) if is_plain else ()

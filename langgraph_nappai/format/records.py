@@ -31,6 +31,7 @@ class Header(NamedTuple):
     # Formats 1 and 2 stored no status, and made labels only of what `update_thread` had set.
     is_legacy: bool = False
     legacy_metadata: str | None = None
+    born: int = 0  # the stamp of its first checkpoint, which tells it from an earlier use of its id
 
     def remains(self) -> Header:
         """What is left once the checkpoints have gone."""
@@ -38,6 +39,8 @@ class Header(NamedTuple):
             return Header()
         return Header(
             stamp=self.stamp,
+            mirrored=self.mirrored.partition(" ")[0],
+            born=self.born,
             kept_for=self.kept_for,
             copied=self.copied,
             is_legacy=self.is_legacy,
@@ -98,12 +101,13 @@ class Record(NamedTuple):
                 _pack(self.thread_metadata),
                 self.grant,
                 self.fence_stamp,
-            )
+            ),
+            self.id,
         )
 
     @staticmethod
     def unpack(id: str, data: bytes) -> Record:
-        parent, stamp, body, metadata, channels, depths, caller, *rest = unseal(data)
+        parent, stamp, body, metadata, channels, depths, caller, *rest = unseal(data, id)
         run_id, scheduled, thread_metadata, *fencing = rest  # format 1 has no fencing
         return Record(
             id,

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import math
 import threading
-import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
@@ -26,6 +25,7 @@ from langgraph_nappai.format.chunks import (
     decrypt,
     encrypt,
     new_nonce,
+    text_checksum,
 )
 from langgraph_nappai.format.matching import SHORTEST_SLICE, Slice, agreeing, search
 
@@ -277,7 +277,7 @@ def _view(branch: Branch, start: int, size: int) -> memoryview:
 
 @functools.lru_cache(256)
 def _chain_prefix(channel: str) -> str:
-    return f"{zlib.crc32(channel.encode(errors='replace')):08x}"
+    return text_checksum(channel)
 
 
 def _extend(slices: list[Slice], new: Slice) -> None:

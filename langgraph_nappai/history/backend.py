@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 from langgraph_nappai.core.steps import DONE, Steps, ready
 
@@ -36,6 +37,7 @@ class ChatBackend(ABC):
 
     ttl: float = 0  # how long a row lives, if not for ever
     name: str  # what format 1 knew a memory by
+    in_this_process: ClassVar[WeakValueDictionary[str, ChatBackend]] = WeakValueDictionary()
 
     @abstractmethod
     def identity(self, fresh: bool = False) -> Steps[str]:

@@ -7,7 +7,7 @@ import json
 from typing import Any
 from uuid import UUID
 
-from langgraph_nappai.core.errors import check_format
+from langgraph_nappai.core.errors import check_format, damaged
 from langgraph_nappai.history.backend import Row
 from langgraph_nappai.history.rows import row_id
 
@@ -17,8 +17,11 @@ _INDEX = 0x81 << 48
 
 
 def read(mark: Row) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(mark.body)
-    check_format(fields["format"], FORMAT, "this transcript")
+    try:
+        fields: dict[str, Any] = json.loads(mark.body)
+        check_format(fields["format"], FORMAT, "this transcript")
+    except (ValueError, KeyError, TypeError):
+        raise damaged("a mark of a transcript cannot be read") from None
     return fields
 
 

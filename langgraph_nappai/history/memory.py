@@ -8,15 +8,20 @@ from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of
 from langgraph_nappai.core.steps import Closing, Steps, paged_twins, run, twins
+from langgraph_nappai.format.serializer import checked, encrypts
 from langgraph_nappai.history import branch
 from langgraph_nappai.history.attempts import Attempts
 from langgraph_nappai.history.backend import ChatBackend
+from langgraph_nappai.history.sealing import Keys
 from langgraph_nappai.history.session import Newest, Session, audit
 from langgraph_nappai.history.window import StartOn, recent_messages, starts_turn
+
+_KEYS_REMEMBERED = 8
 
 
 class ChatHistory(BaseChatMessageHistory):
@@ -24,7 +29,7 @@ class ChatHistory(BaseChatMessageHistory):
 
     def __init__(self, session: Session, memory: ChatMemory) -> None:
         self.session = session
-        self._memory = memory
+        self.memory = memory
         self._just_read: dict[Session, Newest] = {}  # spares the next write a read
 
     def __repr__(self) -> str:
@@ -37,7 +42,7 @@ class ChatHistory(BaseChatMessageHistory):
 
     @session_id.setter
     def session_id(self, session_id: inputs.Id) -> None:
-        self.session = self._memory(session_id).session
+        self.session = self.memory(session_id).session
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -96,7 +101,7 @@ class ChatHistory(BaseChatMessageHistory):
         if listed := list(messages):
             session = self.session
             newest = self._just_read.pop(session, None)
-            yield from self._memory._attempts.append(session, listed, newest)
+            yield from self.memory._attempts.append(session, listed, newest)
 
     def _last_added(self) -> Steps[datetime | None]:
         """When the newest message was added, or None if there is none."""
@@ -117,18 +122,36 @@ class ChatHistory(BaseChatMessageHistory):
 
 
 class ChatMemory(Closing):
-    def __init__(self, backend: ChatBackend, skip_unreadable: bool) -> None:
+    def __init__(
+        self, backend: ChatBackend, skip_unreadable: bool, serde: SerializerProtocol | None = None
+    ) -> None:
         self.backend = backend
+        self.serde = checked(serde)
+        self.keys = Keys([serde] if serde else [])
         self._skip_unreadable = inputs.flag(skip_unreadable, "skip_unreadable")
         self._attempts = Attempts()
 
     def __call__(self, session_id: inputs.Id) -> ChatHistory:
         """The history of a session. This does no I/O."""
+        return ChatHistory(self.open_session(session_id, self.keys), self)
+
+    def open_session(self, session_id: inputs.Id, keys: Keys) -> Session:
         id = inputs.identifier(session_id, "session_id")
         if not id:
             raise ValueError("session_id must not be empty")
         inputs.check_key(id, "session_id")
-        return ChatHistory(Session(self.backend, id, self._skip_unreadable), self)
+        return Session(self.backend, id, self._skip_unreadable, keys)
+
+    def keys_for(self, serde: SerializerProtocol) -> Keys:
+        """Without a `serde` of its own, it takes the key of a checkpointer that encrypts.
+
+        Two checkpointers share a memory while a key is changed. Each then writes with its own.
+        """
+        if self.serde or not encrypts(serde):
+            return self.keys
+        if serde not in self.keys.serdes:
+            self.keys.use([serde, *self.keys.serdes][:_KEYS_REMEMBERED])
+        return Keys([serde, *self.keys.serdes])
 
     def _sessions(self) -> Iterator[Steps[list[str]]]:
         """The ids of all sessions, lazily and in no particular order."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+
+from langgraph_nappai.history.rows import as_json
 
 Check = Callable[[Any], object]  # raises on a value that cannot be stored
 
@@ -93,4 +94,7 @@ def _cut(value: Any, cap: int) -> Any:
 
 
 def _size(value: Any) -> int:
-    return len(json.dumps(value, default=lambda raw: "." * (len(raw) * 4 // 3 + 100)))
+    try:
+        return len(as_json(value))
+    except (TypeError, ValueError):
+        return len(ascii(value))

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import base64
 import json
-import os
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from pydantic_core import to_jsonable_python
 
-from langgraph_nappai.core.errors import UnreadableMessageError
+from langgraph_nappai.core.errors import UnreadableError, UnreadableMessageError
 from langgraph_nappai.core.paths import culprit
+from langgraph_nappai.format.exact import RefusedError
+from langgraph_nappai.format.serializer import DEFAULT, EXACT, pack_tree
 from langgraph_nappai.history.backend import Row
 
 LARGEST_MESSAGE = 32 * 1024 * 1024  # bytes of JSON
 LARGEST_ROW = 4 * 1024 * 1024  # Astra DB takes values of up to 5 MB
+LARGEST_SEALED = LARGEST_ROW * 3 // 4  # before base64
 PLACEHOLDER = "nappai_placeholder"  # in the `additional_kwargs` of what stands for a message
-_BYTES = os.urandom(16).hex()  # tags base64 while a message is encoded, and is never stored
+DAMAGED = "is damaged, and fails its checksum"  # stands for the body of such a row
+_SCALARS = {type(None), bool, int, float, str}
 _SPARE_DEPTH = 100  # a reader's call stack may be deeper than the writer's
 GAP = 10  # ticks from one row to the next, which leaves room to put a row between them
 BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
@@ -56,10 +63,10 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
     if message.type not in _READABLE:
         raise ValueError(f"{refusal}: LangChain cannot read back its type, {message.type!r}")
     try:
-        body = as_json({"type": message.type, "data": message.model_dump(warnings="error")})
-        if _BYTES in body:
-            row, paths = json.loads(body), list[Any]()
-            body = json.dumps(_untagged(row, [], paths) | {"bytes": paths})
+        names, notes = message.model_dump(warnings="error"), _Notes([], [])
+        fields = {name: getattr(message, name, dumped) for name, dumped in names.items()}
+        row = {"type": message.type, "data": _readable(fields, ["data"], notes)}
+        body = _dumps(row | {name: some for name, some in notes._asdict().items() if some})
     except (TypeError, ValueError, RecursionError):
         raise ValueError(f"{refusal}: {_fault(message, label)}") from None
     if len(body) + spare > LARGEST_MESSAGE:
@@ -69,17 +76,58 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
 
 
 def as_json(part: object) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, bytes | bytearray):
-            return _BYTES + base64.b64encode(value).decode()
-        if hasattr(value, "model_dump"):
-            return value.model_dump()
-        raise TypeError
+    """Raises on what no row can hold."""
+    notes = _Notes([], [])
+    return _dumps([_readable(part, [], notes), notes])
 
-    text = json.dumps(part, default=plain)
+
+def _dumps(plain: object) -> str:
+    text = json.dumps(plain)
     if text.count("[") + text.count("{") > _SPARE_DEPTH:
         json.loads("[" * _SPARE_DEPTH + text + "]" * _SPARE_DEPTH)
     return text
+
+
+class _Notes(NamedTuple):
+    """What makes the values exact again, for which a row has only a readable form."""
+
+    bytes: list[Any]  # the path of each that is base64
+    exact: list[Any]  # for each of the others, its path, and its serialized form in base64
+
+
+def _readable(value: Any, path: list[Any], notes: _Notes) -> Any:
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind is bytes:
+        notes.bytes.append(path)
+        return base64.b64encode(value).decode()
+    if not (kind is list or (kind is dict and all(type(key) is str for key in value))):
+        with suppress(RefusedError):  # then as much of it is kept as JSON can hold
+            exact = base64.b64encode(pack_tree(value, DEFAULT)).decode()
+            notes.exact.append([path, exact])
+            return _jsonable(value)
+    if isinstance(value, dict):
+        return {key: _readable(part, [*path, _key(key)], notes) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_readable(part, [*path, index], notes) for index, part in enumerate(value)]
+    return _readable(value.model_dump(), path, notes) if hasattr(value, "model_dump") else value
+
+
+def _key(key: object) -> str:
+    return key if isinstance(key, str) else json.dumps(key)
+
+
+def _jsonable(value: Any) -> Any:
+    def other(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return dict(part)
+        return part.tolist() if hasattr(part, "tolist") else str(part)
+
+    try:
+        return to_jsonable_python(value, by_alias=False, bytes_mode="base64", fallback=other)
+    except (TypeError, ValueError):
+        return ascii(value)
 
 
 def _fault(message: BaseMessage, label: str) -> str:
@@ -88,32 +136,25 @@ def _fault(message: BaseMessage, label: str) -> str:
     except RecursionError:
         return f"{culprit(message, label, as_json, deepest=1)}, is nested too deeply"
     except (TypeError, ValueError):
-        return f"{culprit(message, label, as_json)}, is not JSON"
+        return f"{culprit(message, label, as_json)}, is not JSON, nor other data that can be stored"
     return "one of its fields has the wrong type or is nested too deeply"
 
 
-def _untagged(value: Any, path: list[Any], paths: list[Any]) -> Any:
-    """Bytes are stored as plain base64, which any reader takes. `paths` gets where they are."""
-    if isinstance(value, dict):
-        return {key: _untagged(part, [*path, key], paths) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_untagged(part, [*path, index], paths) for index, part in enumerate(value)]
-    if isinstance(value, str) and value.startswith(_BYTES):
-        paths.append(path)
-        return value.removeprefix(_BYTES)
-    return value
-
-
-def decode(row: Row, session: str) -> BaseMessage:
+def decode(row: Row, session: str, reader: SerializerProtocol = DEFAULT) -> BaseMessage:
     try:
         stored = json.loads(row.body)
         for *path, last in stored.get("bytes", ()):
             holder = reduce(getitem, path, stored)
             holder[last] = base64.b64decode(holder[last])
+        for (*path, last), exact in stored.get("exact", ()):
+            with suppress(UnreadableError):  # a reader without its class gets the readable form
+                value = reader.loads_typed((EXACT, base64.b64decode(exact)))
+                reduce(getitem, path, stored)[last] = value
         return messages_from_dict([stored])[0]
     except Exception as error:
+        cause = DAMAGED if row.body == DAMAGED else f"is not a message ({type(error).__name__})"
         raise UnreadableMessageError(
-            f"row {row.id} of session {session!r} is not a message ({type(error).__name__}); "
+            f"row {row.id} of session {session!r} {cause}; "
             "pass skip_unreadable=True to read around it"
         ) from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
@@ -14,6 +15,7 @@ from langgraph_nappai.core.errors import UnreadableMessageError
 from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.history import marks, overflow, rows
 from langgraph_nappai.history.backend import Change, ChatBackend, Row
+from langgraph_nappai.history.sealing import Keys
 
 logger = logging.getLogger("langgraph_nappai")
 _audit_log = logging.getLogger("langgraph_nappai.audit")
@@ -38,6 +40,10 @@ class Newest(NamedTuple):
 class Transcript(Protocol):
     """What the mirror behind `history=` needs of a session."""
 
+    @property
+    def ttl(self) -> float: ...
+
+    def has_rows(self) -> Steps[bool]: ...
     def identity(self, fresh: bool = False) -> Steps[str]: ...
     def load(self) -> Steps[tuple[list[Row], list[Row], int]]: ...
     def stamps(self, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]: ...
@@ -47,8 +53,10 @@ class Transcript(Protocol):
 
 
 class Session:
-    def __init__(self, backend: ChatBackend, id: str, skip_unreadable: bool) -> None:
+    def __init__(self, backend: ChatBackend, id: str, skip_unreadable: bool, keys: Keys) -> None:
         self.id = id
+        self.keys = keys
+        self.under_other_keys: set[UUID] = set()  # the rows and marks that were read so
         self._backend = backend
         self._skip_unreadable = skip_unreadable
         self._chunk_ids: dict[UUID, list[UUID]] = {}  # of the large rows that were read or written
@@ -80,20 +88,35 @@ class Session:
 
     def marks(self, first: UUID, last: UUID) -> Steps[dict[UUID, dict[str, Any]]]:
         found = yield from self._backend.marks(self.id, (first, last))
-        return {mark.id: marks.read(mark) for mark in found}
+        return {mark.id: marks.read(mark) for mark in self._opened(found)}
 
     def indexed(self, message_id: str) -> Steps[UUID | None]:
         """The row that the index names for a message. It may be gone, or be another's."""
         entry = yield from self._backend.mark(self.id, marks.index_id(message_id))
-        return UUID(entry.body) if entry else None
+        with suppress(ValueError):
+            return UUID(entry.body) if entry else None
+        return None
 
-    def _with_chunks(self, found: list[Row]) -> Steps[list[Row]]:
+    def _opened(self, stored: Iterable[Row]) -> list[Row]:
+        found = []
+        for id, sealed, written in stored:
+            body, is_current = self.keys.open(sealed)
+            found.append(Row(id, body, written))
+            if not is_current:
+                self.under_other_keys.add(id)
+        return found
+
+    def _sealed(self, some: Iterable[Row], is_json: bool = True) -> list[Row]:
+        return [Row(id, self.keys.seal(body, is_json), written) for id, body, written in some]
+
+    def _with_chunks(self, stored: list[Row]) -> Steps[list[Row]]:
+        found = self._opened(stored)
         for index, row in enumerate(found):
             if ids := overflow.chunk_ids(row):
                 self._chunk_ids[row.id] = ids
                 chunks = yield from together((self._backend.mark(self.id, id) for id in ids), 4)
                 if all(chunk and chunk.body for chunk in chunks):
-                    found[index] = row._replace(body="".join(chunk.body for chunk in chunks))
+                    found[index] = overflow.joined(row, [one.body for one in self._opened(chunks)])
                 else:
                     logger.warning("row %s of session %r is read shortened", row.id, self.id)
         return found
@@ -106,9 +129,12 @@ class Session:
         found = yield from self.rows()
         # A change to marks also rewrites the newest row, so one that this misses shows later.
         if found:
-            notes = yield from self._backend.marks(self.id)
+            notes = self._opened((yield from self._backend.marks(self.id)))
             return found, notes, max(row.written for row in (*found, *notes))
         return [], [], (yield from self._backend.cleared_at(self.id))
+
+    def has_rows(self) -> Steps[bool]:
+        return bool((yield from self.stamps(1, None)))
 
     def newest(self) -> Steps[Newest]:
         stamps = yield from self.stamps(1, None)
@@ -127,13 +153,20 @@ class Session:
             yield from write(cleared + 1)
 
     def write(self, change: Change) -> Steps[None]:
-        added, edited = ([*map(overflow.split, some)] for some in (change.added, change.edited))
-        notes = [*(chunk for _, chunks in (*added, *edited) for chunk in chunks), *change.marks]
-        stored = Change([row for row, _ in added], [row for row, _ in edited], notes)
-        entries = map(marks.index_entry, (*stored.added, *stored.edited))
-        stored = stored._replace(by_id=[entry for entry in entries if entry])
+        added, edited = (
+            [overflow.split(row, self.keys.largest_row) for row in some]
+            for some in (change.added, change.edited)
+        )
+        short = [row for row, _ in (*added, *edited)]
+        chunks = [chunk for _, some in (*added, *edited) for chunk in some]
+        stored = Change(
+            added=self._sealed(short[: len(added)]),
+            edited=self._sealed(short[len(added) :]),
+            marks=self._sealed(chunks, is_json=False) + self._sealed(change.marks),
+            by_id=[entry for entry in map(marks.index_entry, short) if entry],
+        )
         yield from self._backend.write(self.id, stored)
-        for row in (*stored.added, *stored.edited):
+        for row in short:
             ids = overflow.chunk_ids(row)
             # What an edit took out of a message must not stay behind in its old chunks.
             if old := [id for id in self._chunk_ids.get(row.id, ()) if id not in ids]:
@@ -161,7 +194,7 @@ class Session:
         decoded, later = [], set() if later is None else later
         for row in reversed(list(found)):
             try:
-                message = rows.decode(row, self.id)
+                message = rows.decode(row, self.id, self.keys.reader)
             except UnreadableMessageError:
                 if not self._skip_unreadable:
                     raise

@@ -15,6 +15,7 @@ from langgraph_nappai.checkpoint.metadata import DELTA_COUNTERS
 from langgraph_nappai.checkpoint.reading import delta_history, pending_writes, writes_before
 from langgraph_nappai.checkpoint.writing import PutRequest, next_version
 from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import new_id, stay_after
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record
@@ -177,15 +178,22 @@ def is_between_steps(head: CheckpointTuple | None, messages: list[Any]) -> bool:
 
 
 def with_messages(
-    key: str, before: list[Any], messages: list[Any], head: CheckpointTuple | None, finished: bool
+    thread: Thread,
+    key: str,
+    before: list[Any],
+    messages: list[Any],
+    head: CheckpointTuple | None,
+    finished: bool,
 ) -> PutRequest:
     """A child of `head` with `messages` in place of `before`. If `finished`, no node is due."""
     checkpoint: Checkpoint = empty_checkpoint()
-    checkpoint["v"] = private.CHECKPOINT_VERSION
+    stay_after(thread.id, thread.deleted_up_to, thread.latest and thread.latest.id)
+    checkpoint["id"], checkpoint["v"] = new_id(thread.id), private.CHECKPOINT_VERSION
     checkpoint.pop("pending_sends", None)  # type: ignore[typeddict-item]
     metadata: dict[str, Any] = {"source": "update", "step": 0, "parents": {}}
     if head is not None:
         old = head.checkpoint
+        checkpoint["v"] = old["v"]  # by which LangGraph migrates the channels of an older release
         checkpoint["channel_versions"] = old["channel_versions"]
         checkpoint["versions_seen"] = old["versions_seen"]
         checkpoint["channel_values"] = old["channel_values"]

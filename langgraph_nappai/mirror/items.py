@@ -33,6 +33,12 @@ class Item(NamedTuple):
     raw: Any  # the dict, pair or text that stands in the state, if it is no message object
     hidden: bool  # in the state but not part of the conversation, as a summary is
 
+    @property
+    def is_instruction(self) -> bool:
+        row = json.loads(self.body)
+        is_system = row["type"] == "system" or row["data"].get("role") in ("system", "developer")
+        return is_system and not self.hidden
+
     def key_without_id(self) -> str:
         row = json.loads(self.body)
         row["data"]["id"] = None
@@ -41,6 +47,11 @@ class Item(NamedTuple):
 
 def digest(body: str) -> bytes:
     return hashlib.blake2b(body.encode(), digest_size=12).digest()
+
+
+def node_of(key: str) -> int:
+    """The last six bytes in the id of a message's row."""
+    return int.from_bytes(digest(key)[:6])
 
 
 def unique(name: str, *taken: Container[str]) -> str:
@@ -147,7 +158,7 @@ def _placeholder(message: BaseMessage) -> BaseMessage:
 def _is_json(given: object) -> bool:
     try:
         rows.as_json(given)
-        return len(json.dumps(given)) < rows.LARGEST_ROW - _ROOM_FOR_ID
+        return len(json.dumps(given)) < rows.LARGEST_SEALED - _ROOM_FOR_ID
     except (TypeError, ValueError, RecursionError):
         return False
 

@@ -49,7 +49,7 @@ def with_results(
     messages = [one for one in repaired(known, text) if id(one) in old or one.id in still_open]
     if len(known) == len(before) and old.issuperset(map(id, messages)):
         return None
-    return channel.with_messages(key, before, messages, head, finished=True)
+    return channel.with_messages(thread, key, before, messages, head, finished=True)
 
 
 def _ends_with_open_calls(messages: list[Any]) -> bool:

@@ -27,7 +27,7 @@ from langgraph_nappai.core.steps import DONE, Steps, run, together
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Record
 from langgraph_nappai.history.memory import ChatHistory, ChatMemory
-from langgraph_nappai.history.session import Transcript
+from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror import channel, left_calls
 from langgraph_nappai.mirror.backlog import LONGEST_PAUSE, Backlog, BacklogEntry
 from langgraph_nappai.mirror.channel import StoredPut
@@ -41,7 +41,9 @@ _FLUSHED_AT_ONCE = 64
 
 
 class Mirror:
-    def __init__(self, factory: HistoryFactory, key: str, turns: Turns) -> None:
+    def __init__(
+        self, factory: HistoryFactory, key: str, turns: Turns, serde: SerializerProtocol
+    ) -> None:
         if ChatMemory in getattr(factory, "__mro__", ()):
             raise TypeError("history must be an instance of a chat memory, not its class")
         if not isinstance(key, str):
@@ -53,7 +55,10 @@ class Mirror:
             )
         self.memory = factory if isinstance(factory, ChatMemory) else None
         # A transcript may be added to without a run, so a thread's labels get time to spare.
-        self.kept_for = 2 * self.memory.backend.ttl if self.memory else None
+        self.kept_for = 2 * self.memory.backend.ttl if self.memory else 0
+        if self.memory:
+            self.memory.keys_for(serde)
+        self._serde = serde
         self._factory = factory
         self._key = key.strip()
         self._turns = turns
@@ -133,10 +138,21 @@ class Mirror:
         self._backlog.threads.pop(thread_id, None)
 
     def has_transcript(self, thread_id: str) -> Steps[bool]:
-        if self.memory is None:
-            return True
-        newest = yield from self.memory(thread_id).session.newest()
-        return bool(newest.ticks)
+        transcript = yield from self._open(thread_id)
+        return (yield from transcript.has_rows())
+
+    def check_key(self, thread_id: str) -> Steps[None]:
+        """Raise `WrongKeyError` if the newest message does not open."""
+        transcript = yield from self._open(thread_id)
+        if isinstance(transcript, Session):
+            yield from transcript.rows(1)
+
+    def is_in(self, memory: str, thread_id: str) -> Steps[bool]:
+        """Whether this is the memory that a thread has noted, or a table of the same name."""
+        own = yield from (yield from self._open(thread_id)).identity()
+        table, is_table = own.partition(":")[0], "." in own
+        names = (table, table.partition(".")[2]) if is_table else ()  # the second is format 1's
+        return memory in ("", own) or memory.partition(":")[0] in names
 
     def backlog(self) -> int:
         return len(self._backlog.threads)
@@ -198,13 +214,12 @@ class Mirror:
                 mirror.save_position(hold, position)
 
     def _open(self, thread_id: str) -> Steps[Transcript]:
-        history = (
-            self.memory(thread_id)
-            if self.memory
-            else (yield from call(lambda: self._factory(thread_id)))
-        )
+        if self.memory:
+            return self.memory.open_session(thread_id, self.memory.keys_for(self._serde))
+        history = yield from call(lambda: self._factory(thread_id))
         if isinstance(history, ChatHistory):
-            return history.session
+            memory = history.memory
+            return memory.open_session(history.session_id, memory.keys_for(self._serde))
         return ForeignTranscript(history, thread_id)
 
     def _exclusively(self, thread: Thread, steps: Steps[Any], timeout: float | None) -> Steps[None]:

@@ -98,7 +98,9 @@ class Rewinder(NamedTuple):
         old, added = yield from self._split(source.record, parent, rewind.message_id)
         head = (yield from as_tuple(codec, thread, ROOT, base)) if base else None
         before = yield from channel.stored(codec, thread, base and base.record, key)
-        put = channel.with_messages(key, before, old + added, head, bool(added) or base is source)
+        put = channel.with_messages(
+            thread, key, before, old + added, head, bool(added) or base is source
+        )
         put.checkpoint["id"] = rewind.own_id
         put.metadata[REPLACES] = rewind.message_id
         return put._replace(parent_id=(yield from self._parent_id(base)))
@@ -107,7 +109,7 @@ class Rewinder(NamedTuple):
         source = yield from self.thread.find(ROOT, rewind.source_id)
         if source is None:
             return None
-        rewind, thread_id = rewind._replace(own_id=new_id()), self.thread.id
+        rewind, thread_id = rewind._replace(own_id=new_id(self.thread.id)), self.thread.id
         put = yield from self.request(rewind)
         parent = config_of(thread_id, ROOT, put.parent_id) if put.parent_id else None
         config = config_of(thread_id, ROOT, str(rewind))

@@ -8,7 +8,6 @@ the same id in a second table, with the message's place in the state, or None if
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
@@ -22,7 +21,8 @@ from langgraph_nappai.history.marks import FORMAT
 from langgraph_nappai.history.marks import read as read_mark
 from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror.branches import Fork, TrackedRow, switch, update_spans
-from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, unique
+from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, node_of, unique
+from langgraph_nappai.mirror.originals import Originals
 
 _BYTES_PER_MESSAGE = 500
 
@@ -37,6 +37,7 @@ class SyncState:
         self.digests: dict[str, bytes] = {}  # of that checkpoint's messages, by key and in order
         self.length: int | None = 0  # their number, or None if the next put must compare them all
         self.is_absorbed = False  # the graph's state has all that the transcript had when loaded
+        self.was_cleared = False  # lately, and nothing has been added since
         self.postponed_at: int | None = None  # the thread's stamp when absorbing last had to wait
         self._tracked: dict[str, TrackedRow] = {}
         self._ahead: set[str] = set()  # the keys of messages that only a task's writes have
@@ -52,14 +53,11 @@ class SyncState:
         newest = self._newest and self._newest.body
         return _BYTES_PER_MESSAGE * len(self._tracked) + len(newest or "")
 
-    def load(self, known: Mapping[bytes, Any]) -> Steps[list[Any]]:
-        """Read the transcript, and return the state that it implies.
-
-        `known` has the graph's own objects by digest. They are used where nothing has changed.
-        """
+    def load(self, originals: Originals) -> Steps[list[Any]]:
+        """Read the transcript, and return the state that it implies."""
         began = now()
         found, marked, latest = yield from self.transcript.load()
-        self._clock = max(began, latest)
+        self._clock, self.was_cleared = max(began, latest), bool(latest and not found)
         self._newest = found[0] if found else None
         self._expected = {row.id: row.written for row in found[:1]}
         self._newest_mark = next((m for m in marked if m.id in self._expected), None)
@@ -71,20 +69,27 @@ class SyncState:
             if marks[mark.id].get("witness") in row_ids
         ]
         self._tracked, placed = {}, []
-        for row, message in self.transcript.decode([*reversed(found), *hidden]):
+        for row, message in self._decode([*reversed(found), *hidden], originals):
             message.id = message.id or rows.stand_in_id(row.id)
             mark = marks.get(row.id, {})
             place, follows = mark.get("place", row.id.time), mark.get("witness")
             tracked = TrackedRow(row.id, row.written, digest(row.body), place, follows, bool(mark))
             tracked.replaced, tracked.span = mark.get("replaced"), mark.get("span")
-            key = unique(message.id, self._tracked)
-            self._tracked[key] = tracked
+            key, own = unique(message.id, self._tracked), None
             if place is not None:
-                item = known.get(tracked.digest) if key == message.id else None
-                if item is None and message.additional_kwargs.get(rows.PLACEHOLDER):
-                    item = _original(message, known)
-                placed.append((place, item or mark.get("raw") or message))
+                key, own = originals.take(key, row)
+                placed.append((place, own or mark.get("raw") or message))
+            self._tracked[key] = tracked
         return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+    def _decode(self, found: list[Row], originals: Originals) -> list[tuple[Row, BaseMessage]]:
+        """A row that `skip_unreadable` leaves out must not take its message out of the state."""
+        decoded = self.transcript.decode(found)
+        if len(decoded) == len(found):
+            return decoded
+        readable = {row.id for row, _ in decoded}
+        mended = (row if row.id in readable else originals.of_unreadable(row) for row in found)
+        return self.transcript.decode(filter(None, mended))
 
     def adopt(self, items: list[Item], ahead: int = 0) -> None:
         """Take these as the messages last synced, of which `ahead` are in no checkpoint yet."""
@@ -251,7 +256,7 @@ class SyncState:
             if tracked is None:
                 fresh -= 1
                 limit = min(first + fresh * rows.GAP, limit - 1)
-                tail = rows.BY_GRAPH << 48 | int.from_bytes(digest(item.key)[:6])
+                tail = rows.BY_GRAPH << 48 | node_of(item.key)
                 row_id = rows.row_id(limit, tail)
                 tracked = TrackedRow(row_id, self._clock, item.digest, limit)
                 self._tracked[item.key] = tracked
@@ -286,7 +291,7 @@ class SyncState:
 
 def is_unchanged(session: Session, fingerprint: str) -> Steps[bool]:
     if fingerprint == EMPTY:
-        return not (yield from session.stamps(1, None))
+        return not (yield from session.has_rows())
     if " " not in fingerprint:  # none was taken
         return False
     oldest, since, count, checksum = fingerprint.split(" ")
@@ -298,15 +303,3 @@ def is_unchanged(session: Session, fingerprint: str) -> Steps[bool]:
 
 def _checksum(written: dict[UUID, int]) -> str:
     return digest(repr(sorted(written.items()))).hex()
-
-
-def _original(placeholder: BaseMessage, known: Mapping[bytes, Any]) -> BaseMessage | None:
-    """The graph's own message, which a placeholder in the transcript must not replace."""
-    call_id = getattr(placeholder, "tool_call_id", None)
-    for message in known.values():
-        if isinstance(message, BaseMessage) and (
-            message.id == placeholder.id
-            or (call_id and not message.id and call_id == getattr(message, "tool_call_id", None))
-        ):
-            return message
-    return None

@@ -6,12 +6,14 @@ ids follow from the checkpoints, so any worker can go on from there, and a repea
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any
 
 from langgraph_nappai.checkpoint.backend import Hold, Thread
 from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.reading import as_tuple
 from langgraph_nappai.checkpoint.writing import add_checkpoint
+from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import DONE, Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Header, Record
@@ -21,6 +23,7 @@ from langgraph_nappai.mirror.branches import Fork
 from langgraph_nappai.mirror.channel import StoredPut
 from langgraph_nappai.mirror.foreign import ForeignTranscript
 from langgraph_nappai.mirror.items import Item, as_items, loadable, repaired
+from langgraph_nappai.mirror.originals import Originals
 from langgraph_nappai.mirror.rewind import REPLACES
 from langgraph_nappai.mirror.sync_state import EMPTY, SyncState, is_unchanged
 
@@ -46,7 +49,7 @@ class ThreadMirror:
     def position(self, thread: Thread) -> str | None:
         """None if it was synced with another memory, as this one would then seem cleared."""
         memory, position, _ = noted(thread.header)
-        return position if memory == self.memory else None
+        return position if memory == self.memory and position else None
 
     def is_synced(self, thread: Thread) -> bool:
         return thread.latest is None or self.position(thread) == thread.latest.id
@@ -123,7 +126,7 @@ class ThreadMirror:
             state.postponed_at = thread.header.stamp
             return
         before = yield from channel.stored(codec, thread, entry and entry.record, self._key)
-        put = channel.with_messages(self._key, before, found, head, ends_run)
+        put = channel.with_messages(thread, self._key, before, found, head, ends_run)
         record, _ = yield from add_checkpoint(codec, hold, put)
         state.adopt(as_items(found))
         state.cursor, state.is_absorbed = record.id, True
@@ -141,9 +144,9 @@ class ThreadMirror:
         while at and cursor:
             yield from thread.load([at.metadata], codec.cipher)
             before = codec.unpack(at.metadata).get(REPLACES)
-            if at is record and not before and not "" < (record.parent_id or "") < cursor:
+            if at is record and not before and (record.parent_id or "") >= cursor:
                 return None
-            if before or at is not record:
+            if before or at is not record or not at.parent_id:
                 messages = yield from channel.stored(codec, thread, at, self._key)
                 keys = [item.key for item in as_items(messages) if not item.hidden]
                 # An empty state does not say which messages came before it, but an ancestor does.
@@ -160,7 +163,6 @@ class ThreadMirror:
 
     def _load(self, codec: Codec, thread: Thread) -> Steps[tuple[SyncState, list[Any] | None]]:
         """Read the transcript whole. Also return its messages, if they differ from the thread's."""
-        is_first = self._state is None
         state = SyncState(self.transcript, thread.header.mirrored, self.position(thread))
         base = (yield from thread.entry(ROOT, state.cursor)) if state.cursor else None
         messages = yield from channel.stored(codec, thread, base and base.record, self._key)
@@ -168,16 +170,17 @@ class ThreadMirror:
         if base and base.writes:  # format 2 gave rows to the messages of a step that never ended
             messages = yield from channel.with_task_writes(codec, thread, base, self._key, messages)
         items = as_items(messages)
-        known = {item.digest: message for item, message in zip(items, messages, strict=True)}
-        found = yield from state.load(known)
+        if isinstance(self.transcript, ForeignTranscript):
+            self.transcript.own = items[:length]
+        found = yield from state.load(Originals(items, messages))
         # The table may be a new one, in which an empty session is no sign of a clear.
         memory = yield from self.transcript.identity(fresh=bool(state.cursor and not found))
         if memory != self.memory:  # its table was dropped and made again
             self.memory, self._state = memory, None
             return (yield from self._load(codec, thread))
         items[length:] = [item for item in items[length:] if state.has_place(item.key)]
-        if is_first and isinstance(self.transcript, ForeignTranscript) and items:
-            found = yield from _reapply_changes(state, found, items, known)
+        if self.transcript.ttl and base:
+            found = _expired_instructions(state, items, messages, base.last_stamp) + found
         found = loadable(found, codec.inner.dumps_typed)
         state.adopt(items, ahead=len(items) - length)
         self._state = state
@@ -211,16 +214,14 @@ def _records_after(thread: Thread, cursor: str | None, head: Record) -> Steps[li
     return records[::-1] or [head]
 
 
-def _reapply_changes(
-    state: SyncState, found: list[Any], items: list[Item], known: dict[bytes, Any]
-) -> Steps[list[Any]]:
-    """A foreign history stores no edits or removals, so after a restart plan them anew."""
-    stored = as_items(found)
-    keys = {item.key for item in items}
-    last = max((index for index, item in enumerate(stored) if item.key in keys), default=None)
-    if last is None:
-        return found
-    state.adopt(stored[: last + 1])
-    state.replace([item for item in items if item.hidden or state.has_row(item.key)], 0)
-    yield from state.send()
-    return (yield from state.load(known))
+def _expired_instructions(
+    state: SyncState, items: list[Item], messages: list[Any], written: int
+) -> list[Any]:
+    """The leading system messages whose rows a `ttl` has taken, and not a clear."""
+    leading = list(takewhile(lambda item: item.is_instruction, items))
+    is_old = written < now() - state.transcript.ttl * 10**6
+    if any(state.has_row(item.key) for item in items) or (
+        not state.was_cleared and (is_old or len(leading) == len(items))
+    ):
+        return [messages[n] for n, item in enumerate(leading) if not state.has_row(item.key)]
+    return []

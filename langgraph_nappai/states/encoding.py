@@ -5,18 +5,28 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import NamedStateError, NappaiError
 from langgraph_nappai.core.paths import culprit
 from langgraph_nappai.format import exact
-from langgraph_nappai.format.codec import reads_same_bytes, split_serde
 from langgraph_nappai.format.layout import LARGEST_STATE
+from langgraph_nappai.format.serializer import (
+    ExactSerializer,
+    Through,
+    dump_whole,
+    load_whole,
+    pack_tree,
+    reads_same_bytes,
+    split_serde,
+)
 
 T = TypeVar("T")
+_PAIR = b"\x92"  # begins a MessagePack list of two
 
 
 @dataclass(frozen=True)
@@ -64,11 +74,10 @@ class SerializedState(SavedState):
 
     @classmethod
     def of(cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any) -> Self:
-        inner, _ = split_serde(serde)
-        parts = {"state": state, "metadata": metadata}
-        trees = [exact.take_apart(part, name, inner) for name, part in parts.items()]
+        objects = _objects(serde)
+        trees = [_tree(state, "state", objects), _tree(metadata, "metadata", objects)]
         try:
-            type_, data = serde.dumps_typed(ormsgpack.packb(trees))
+            type_, data = dump_whole(serde, _PAIR + b"".join(trees))
         except Exception as error:
             raise NamedStateError(f"it cannot be serialized: {error}") from None
         if "pickle" in type_:
@@ -78,10 +87,10 @@ class SerializedState(SavedState):
         return cls(saves, type_, data)
 
     def open(self, serde: SerializerProtocol) -> tuple[Any, dict[str, Any]]:
-        inner, _ = split_serde(serde)
+        objects = _objects(serde)
         try:
-            state, metadata = ormsgpack.unpackb(exact.load(serde, self.kind, self.data))
-            return exact.put_together(state, inner), exact.put_together(metadata, inner)
+            state, metadata = ormsgpack.unpackb(self._trees(serde))
+            return exact.put_together(state, objects), exact.put_together(metadata, objects)
         except NappaiError:
             raise
         except Exception as error:
@@ -89,16 +98,34 @@ class SerializedState(SavedState):
             raise NamedStateError(f"this serializer cannot read it ({cause})") from error
 
     def saved_at(self, serde: SerializerProtocol) -> str:
-        _, tree = ormsgpack.unpackb(exact.load(serde, self.kind, self.data))
-        return str(exact.put_together(tree, split_serde(serde)[0])["last_updated"])
+        _, tree = ormsgpack.unpackb(self._trees(serde))
+        return str(exact.put_together(tree, _objects(serde))["last_updated"])
 
     def converted(
         self, old: SerializerProtocol, form: type[SavedState], new: SerializerProtocol
     ) -> SavedState:
         if form is SerializedState and reads_same_bytes(old, new):
-            trees = exact.load(old, self.kind, self.data)
-            return SerializedState(self.saves, *new.dumps_typed(trees))
+            return SerializedState(self.saves, *dump_whole(new, self._trees(old)))
         return super().converted(old, form, new)
+
+    def _trees(self, serde: SerializerProtocol) -> Any:
+        if "pickle" in self.kind:
+            raise NamedStateError("a named state is never unpickled")
+        return load_whole(serde, (self.kind, self.data))
+
+
+def _objects(serde: SerializerProtocol) -> exact.Objects:
+    inner, _ = split_serde(serde)
+    is_exact = isinstance(inner, ExactSerializer) and not private.has_allowlist(inner)
+    return cast(ExactSerializer, inner) if is_exact else Through(inner)
+
+
+def _tree(value: Any, name: str, objects: exact.Objects) -> bytes:
+    try:
+        return pack_tree(value, objects)
+    except exact.RefusedError as refusal:
+        refusal.root = name
+        raise NamedStateError(str(refusal)) from None
 
 
 def _copied(value: T, name: str) -> T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,8 +11,13 @@ from enum import StrEnum
 from typing import Any
 
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import NamedStateError, StorageError
-from langgraph_nappai.core.private import running_config
+from langgraph_nappai.core.errors import (
+    MissingStateError,
+    NamedStateError,
+    StateStorageError,
+    StorageError,
+)
+from langgraph_nappai.core.private import is_in_runnable, running_config
 
 
 class OperationStatus(StrEnum):
@@ -49,10 +55,19 @@ class StateResult:
         self.raise_for_status()
         return self._state
 
+    @property
+    def missing(self) -> bool:
+        """Whether a load found nothing under its key. It is False when storage has failed."""
+        return isinstance(self._cause, MissingStateError)
+
     def raise_for_status(self) -> None:
-        """Raise `NamedStateError` if the status is `error`."""
+        """Raise `NamedStateError` if the status is `error`.
+
+        It is a `MissingStateError` if nothing is saved, and a `StorageError` if storage has failed.
+        """
         if self.status is OperationStatus.ERROR:
-            raise NamedStateError(self.error) from self._cause
+            failed = StateStorageError if isinstance(self._cause, StorageError) else NamedStateError
+            raise (MissingStateError if self.missing else failed)(self.error) from self._cause
 
     def to_dict(self) -> dict[str, Any]:
         """Nappai's four outputs. After an error, the metadata holds its cause under `error`."""
@@ -84,7 +99,7 @@ def new_key() -> str:
     return f"state_{secrets.token_hex(12)}"
 
 
-def owner(thread_id: inputs.Id | None, shared: bool) -> str | None:
+def owner(thread_id: inputs.Id | None, shared: bool, has_served_graph: bool) -> str | None:
     """The thread that a key belongs to, or None if it is shared."""
     if inputs.flag(shared, "shared"):
         if thread_id is not None:
@@ -92,6 +107,12 @@ def owner(thread_id: inputs.Id | None, shared: bool) -> str | None:
         return None
     if thread_id is None:
         thread_id = running_config().get("thread_id")
+        is_off_main = threading.current_thread() is not threading.main_thread()
+        if has_served_graph and is_off_main and not is_in_runnable():
+            raise ValueError(
+                "pass thread_id= or shared=True: on this OS thread there is no telling "
+                "whether the call comes from a run, and all users would share the key"
+            )
     return None if thread_id is None else inputs.identifier(thread_id, "thread_id")
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.store.base import (
     BaseStore,
     GetOp,
@@ -30,6 +31,7 @@ from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import DONE, Closing, Steps, arun, outcome, run, together, twins
+from langgraph_nappai.format.serializer import DEFAULT, checked
 from langgraph_nappai.store import checks, cleaning, reading, table, writing
 from langgraph_nappai.store.cache import Cache
 from langgraph_nappai.store.listing import Listings
@@ -54,6 +56,7 @@ class CassandraStore(BaseStore, Closing):
             session of `cassio.init()`.
         keyspace: It must exist. By default the connection's.
         table_prefix: The table is `<table_prefix>_store`. It is created if missing.
+        serde: An `EncryptedSerializer` encrypts values and vectors. Namespaces and keys stay plain.
         index: Turns on semantic search, with LangGraph's `dims`, `embed` and `fields`.
             It needs the `search` extra.
         ttl: LangGraph's `default_ttl`, in minutes, and `refresh_on_read`.
@@ -70,6 +73,7 @@ class CassandraStore(BaseStore, Closing):
         keyspace: str | None = None,
         table_prefix: str = "nappai",
         *,
+        serde: SerializerProtocol | None = None,
         index: IndexConfig | None = None,
         ttl: TTLConfig | None = None,
         cache_bytes: inputs.Count = 256 * 1024 * 1024,
@@ -78,6 +82,7 @@ class CassandraStore(BaseStore, Closing):
     ) -> None:
         tables = table.tables(clean_prefix(table_prefix))
         self._database = db.Database(connection, keyspace, cluster_kwargs, tables, table.STATEMENTS)
+        self.serde, self.has_own_serde = checked(serde) or DEFAULT, serde is not None
         self._embedder = _embedder(index) if index else None
         self._max_vectors = inputs.count(max_vectors, "max_vectors", least=1)
         # Values have their own share, so that paging through files does not push out the vectors.
@@ -163,7 +168,7 @@ class CassandraStore(BaseStore, Closing):
                 f"and max_vectors is {self._max_vectors:,}"
             )
         ttl = max(1, round(op.ttl * 60_000_000)) if op.ttl else 0
-        return writing.Change(op.namespace, op.key, value, ttl, texts)
+        return writing.Change(op.namespace, op.key, value, ttl, texts, serde=self.serde)
 
     def _get(self, ops: list[GetOp]) -> Steps[list[Item | None]]:
         if not ops:
@@ -173,17 +178,20 @@ class CassandraStore(BaseStore, Closing):
         records = [found.get(place) for place in places]
         read = [one.entry for op, one in zip(ops, records, strict=True) if one and op.refresh_ttl]
         yield from writing.refresh(self._database, read, are_current=True)
-        return [Item(**_fields(one.entry, one.parts[VALUE])) if one else None for one in records]
+        return [
+            Item(**_fields(one.entry, one.open(VALUE, self.serde))) if one else None
+            for one in records
+        ]
 
     def _search(self, op: SearchOp, query: Vectors | None) -> Steps[list[SearchItem]]:
         ranking = None
         if query is not None:
             from langgraph_nappai.store.ranking import Ranking
 
-            ranking = Ranking(self._database, self._cache, query)
+            ranking = Ranking(self._database, self.serde, self._cache, query)
         most_vectors = self._max_vectors if ranking else None
         listings = yield from self._listings.under(op.namespace_prefix, most_vectors)
-        search = Search(self._database, self._cache, self._values, op, ranking)
+        search = Search(self._database, self.serde, self._cache, self._values, op, ranking)
         hits = yield from search.page(listings)
         if op.refresh_ttl:
             yield from writing.refresh(

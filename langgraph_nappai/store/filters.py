@@ -32,7 +32,17 @@ def clean(given: object) -> dict[str, Any]:
 
 
 def matches(value: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
-    return all(_fits(value.get(name), wanted) for name, wanted in fields.items())
+    return all(_fits(_field(value, name), wanted) for name, wanted in fields.items())
+
+
+def _field(value: Any, name: str) -> Any:
+    """A name with dots is a path, unless there is a key of that very name."""
+    if not isinstance(value, Mapping):
+        return None
+    if name in value or "." not in str(name):
+        return value.get(name)
+    first, _, rest = name.partition(".")
+    return _field(value.get(first), rest)
 
 
 def _plain(wanted: object) -> Any:

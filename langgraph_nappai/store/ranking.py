@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from numpy.typing import NDArray
 
 from langgraph_nappai.backends.cassandra.connection.database import Database
@@ -45,7 +46,10 @@ class _Matrix(NamedTuple):
 class Ranking:
     """The order of items under one query."""
 
-    def __init__(self, database: Database, cache: Cache, query: Vectors) -> None:
+    def __init__(
+        self, database: Database, serde: SerializerProtocol, cache: Cache, query: Vectors
+    ) -> None:
+        self._serde = serde
         self._database = database
         self._cache = cache
         self._query = query
@@ -116,7 +120,7 @@ class Ranking:
                 f"in {entry.namespace}, item {entry.key!r} was stored with vectors of size "
                 f"{entry.dims}, and index['dims'] is {dims}: put it again to embed it anew"
             )
-        return np.frombuffer(record.parts[VECTORS], FLOAT).reshape(entry.vectors, dims)
+        return np.frombuffer(record.open(VECTORS, self._serde), FLOAT).reshape(entry.vectors, dims)
 
 
 def _best_first(scores: Vectors) -> Iterator[int]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.store.base import SearchOp
 
 from langgraph_nappai.backends.cassandra.connection.database import Database
@@ -31,9 +32,16 @@ class Hit(NamedTuple):
 
 class Search:
     def __init__(
-        self, database: Database, cache: Cache, values: Cache, op: SearchOp, ranking: Ranking | None
+        self,
+        database: Database,
+        serde: SerializerProtocol,
+        cache: Cache,
+        values: Cache,
+        op: SearchOp,
+        ranking: Ranking | None,
     ) -> None:
         self._database = database
+        self._serde = serde
         self._cache = cache
         self._values = values
         self._op = op
@@ -91,16 +99,19 @@ class Search:
         lacking = [place for place, hit in hits.items() if not hit.value]
         found = yield from reading.read(self._database, lacking, VALUE)
         changed = []
-        for place, (entry, parts) in found.items():
-            self._values.put(entry.version, parts[VALUE], entry.size)
+        for place, record in found.items():
+            entry, value = record.entry, record.open(VALUE, self._serde)
+            self._values.put(entry.version, value, entry.size)
             if entry.version == hits[place].entry.version:
-                hits[place] = hits[place]._replace(value=parts[VALUE])
+                hits[place] = hits[place]._replace(value=value)
             elif self._ranking:
                 changed.append(place)
             else:
-                hits[place] = Hit(entry, None, parts[VALUE])
+                hits[place] = Hit(entry, None, value)
         if self._ranking and changed:
             found = yield from reading.read(self._database, changed, VALUE, VECTORS)
             for place, record in found.items():
-                hits[place] = Hit(record.entry, self._ranking.score(record), record.parts[VALUE])
+                hits[place] = Hit(
+                    record.entry, self._ranking.score(record), record.open(VALUE, self._serde)
+                )
         return (hit for hit in hits.values() if hit.value)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from langgraph_nappai.backends.cassandra.connection import database as db
+from langgraph_nappai.backends.cassandra.connection.scans import in_ranges
 from langgraph_nappai.backends.cassandra.connection.schema import Table
-from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.layout import in_batches
 from langgraph_nappai.store.records import HEADER, Namespace, partition_of
@@ -17,7 +17,6 @@ from langgraph_nappai.store.records import HEADER, Namespace, partition_of
 MOST_ROWS = 24  # that one request names. Astra refuses an IN of more than 25 combinations.
 FIRST_SLOT, LAST_SLOT = bytes(16), b"\xff" * 16
 _PAGE = 2000
-_SPLIT = 16
 
 _WHERE = "WHERE namespace = ? AND section"
 _READ = f"SELECT section, slot, body FROM {{store}} {_WHERE} IN ? AND slot IN ?"
@@ -66,38 +65,31 @@ class Partition:
     def first(self, section: str) -> Steps[db.Rows]:
         return self.database.query(_SCAN, self._key, section, FIRST_SLOT, LAST_SLOT, 1)
 
-    def scan(
-        self,
-        section: str,
-        visit: Callable[[db.Rows], None],
-        low: bytes = FIRST_SLOT,
-        high: bytes = LAST_SLOT,
-    ) -> Steps[float]:
-        """Pass each page of a section to `visit`. Returns how many tombstones the server reported.
-
-        A range that the server refuses for its tombstones is read in smaller ranges.
-        """
+    def scan(self, section: str, visit: Callable[[db.Rows], None]) -> Steps[float]:
+        """Pass each page of a section to `visit`. Return how many tombstones were met."""
         dead = 0.0
-        while True:
+
+        def read(low: int, high: int, limit: int) -> Steps[db.Rows]:
+            nonlocal dead
             warnings: list[str] = []
-            values = (self._key, section, low, high, _PAGE)
-            try:
-                rows = yield from self.database.query(
-                    _SCAN, *values, page_size=_PAGE + 1, warnings=warnings
-                )
-            except StorageError as error:
-                start, end = int.from_bytes(low), int.from_bytes(high)
-                if not db.about_tombstones(error) or end - start < 2**104:
-                    raise
-                cuts = [start + (end - start) * part // _SPLIT for part in range(_SPLIT + 1)]
-                for after, until in pairwise(cut.to_bytes(16) for cut in cuts):
-                    yield from self.scan(section, visit, after, until)
-                return float("inf")
-            dead += max(map(int, re.findall(r"(\d+) tombstone", " ".join(warnings))), default=0)
+            values = (self._key, section, low.to_bytes(16), high.to_bytes(16), limit)
+            before, dead = dead, math.inf  # if the server refuses the range
+            rows = yield from self.database.query(
+                _SCAN, *values, page_size=_PAGE + 1, warnings=warnings
+            )
+            counts = map(int, re.findall(r"(\d+) tombstone", " ".join(warnings)))
+            dead = before + max(counts, default=0)
+            return rows
+
+        after = FIRST_SLOT
+        while True:
+            rows = yield from in_ranges(
+                read, int.from_bytes(after), int.from_bytes(LAST_SLOT), _PAGE
+            )
             visit(rows)
             if len(rows) < _PAGE:
                 return dead
-            low = rows[-1][0]
+            after = rows[-1][0]
 
     def insert(self, section: str, slot: bytes, body: bytes, stamp: int, ttl: int = 0) -> db.Call:
         return _INSERT, (self._key, section, slot, body, stamp, ttl)

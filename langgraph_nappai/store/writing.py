@@ -8,9 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
 from langgraph_nappai.backends.cassandra.connection.database import Call, Database
 from langgraph_nappai.core.errors import OutdatedError
 from langgraph_nappai.core.steps import Steps, retrying, together
+from langgraph_nappai.format.serializer import DEFAULT
 from langgraph_nappai.store import directory, header, reading, records
 from langgraph_nappai.store.records import ITEM, VALUE, VECTORS, Entry, Namespace, Record
 from langgraph_nappai.store.table import Partition
@@ -25,6 +28,7 @@ class Change(NamedTuple):
     ttl: int = 0  # microseconds
     texts: Sequence[str] = ()  # what its vectors are made of
     vectors: bytes = b""
+    serde: SerializerProtocol = DEFAULT
 
 
 def apply(database: Database, changes: Iterable[Change]) -> Steps[None]:
@@ -133,7 +137,7 @@ def _record(change: Change, value: bytes, old: Entry | None, stamp: int, now: in
         # The rows are kept twice as long, so that most refreshes write only the entry.
         entry.ttl, entry.kept_until = change.ttl, now + 2 * change.ttl
         entry.expires = _expiry(change.ttl, now)
-    return Record(entry, {VALUE: value, VECTORS: change.vectors})
+    return Record.of(entry, {VALUE: value, VECTORS: change.vectors}, change.serde)
 
 
 def _server_ttl(entry: Entry, now: int) -> int:

@@ -13,7 +13,8 @@ from langgraph_nappai.checkpoint.inbox import all_thread_ids
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import NappaiError
-from langgraph_nappai.core.steps import Steps, twins
+from langgraph_nappai.core.steps import Steps, together, twins
+from langgraph_nappai.format.serializer import encrypts
 from langgraph_nappai.transfer import states
 from langgraph_nappai.transfer.savers import SaverReader, reader_of
 from langgraph_nappai.transfer.thread import ThreadCopy
@@ -57,6 +58,8 @@ def _copy_threads(
     """
     _check(source, target, progress)
     origin = source if isinstance(source, Checkpointer) else reader_of(source)
+    if isinstance(origin, SaverReader):
+        yield from origin.check()
     if thread_ids is None:
         names = yield from _all_ids(origin, target)
     else:
@@ -87,6 +90,14 @@ def _check(source: object, target: object, progress: object) -> None:
         )
     if isinstance(source, Checkpointer) and source.threads is target.threads:
         raise ValueError("source and target are the same checkpointer")
+    old, new = memory_of(source), memory_of(target)
+    is_bare = not target.has_own_serde
+    exposes_messages = old and old.keys.encrypts and new and not new.keys.serdes
+    if is_bare and (encrypts(source.serde) or exposes_messages):
+        raise ValueError(
+            "the source is encrypted, and the copy would not be: give the target a serde. "
+            "For a plain copy, pass serde=ExactSerializer()"
+        )
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be a function, not {type(progress).__name__}")
 
@@ -98,6 +109,11 @@ def _all_ids(source: Checkpointer | SaverReader, target: Checkpointer) -> Steps[
     names = (yield from all_thread_ids(source.threads.turns))[::-1]
     if (memory := memory_of(source)) and memory_of(target):
         names += yield from session_ids(memory)
+    backend = source.threads.backend
+    others = sorted({*(yield from backend.state_owners())} - {*names})
+    keys = yield from together(map(backend.state_keys, others))
+    names += [name for name, some in zip(others, keys, strict=True) if some]
+    names += yield from backend.left_by_other_saver()  # each fails, and says how to copy it
     return names
 
 

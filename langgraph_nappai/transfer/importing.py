@@ -16,7 +16,7 @@ from langgraph_nappai.backends.ram.backend import RamBackend
 from langgraph_nappai.checkpoint import transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
-from langgraph_nappai.checkpoint.metadata import MetadataRules, merged, passed_in
+from langgraph_nappai.checkpoint.metadata import OWNER_KEY, MetadataRules, merged, passed_in
 from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.writing import PutRequest, add_checkpoint, how_it_stopped
 from langgraph_nappai.checkpointer import Checkpointer
@@ -26,6 +26,7 @@ from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Place, Writes
+from langgraph_nappai.transfer.old_checkpoints import has_node_due
 from langgraph_nappai.transfer.savers import SaverReader
 
 # An attempt is stamped this many microseconds after its checkpoint. That is before anything a
@@ -51,6 +52,7 @@ def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[
     stamps: dict[str, int] = {}
     metadata: dict[str, Any] = {}
     tasks: list[_Task] = []
+    born = 0
     for ns, id in sorted(places, key=lambda place: place[1]):
         found = yield from reader.checkpoint(thread_id, (ns, id))
         if found is None:
@@ -60,14 +62,18 @@ def rebuild(reader: SaverReader, thread_id: str, target: Checkpointer) -> Steps[
         stamps[id] = _time_of(found.checkpoint)
         hold.add(thread.header, [(ns, Entry(id, record._replace(stamp=stamps[id])))])
         if ns == ROOT:
+            if metadata.get(OWNER_KEY) not in (None, ""):
+                passed.pop(OWNER_KEY, None)
             metadata |= {
                 k: v for k, v in passed.items() if v not in (None, "") or k not in metadata
             }
+            if not (born or put.parent_id) and put.metadata.get("step") == -1:
+                born = stamps[id]
         tasks += _tasks(codec, (ns, id), found, paths)
     for (ns, id), writes in sorted(_attempts(tasks, stamps), key=lambda one: one[1].stamp):
         hold.add(thread.header, [(ns, Entry(id, writes=(writes,)))])
     progress, survey = (yield from progress_of(codec, thread)), (yield from thread.survey())
-    header = thread.header._replace(status=progress.status, stamp=last_stamp(survey))
+    header = thread.header._replace(status=progress.status, stamp=last_stamp(survey), born=born)
     return Snapshot(header, survey, {k: v for k, v in metadata.items() if v is not None})
 
 
@@ -100,7 +106,9 @@ def _as_put(
     scalars = {k: v for k, v in found.metadata.items() if isinstance(v, str | int | float)}
     offered = rules.offered({"configurable": scalars})
     metadata, passed = merged(offered, found.metadata), passed_in(offered, found.metadata)
-    return PutRequest(ns, parent_id, checkpoint, metadata, checkpoint["channel_versions"]), passed
+    passed.pop("writes", None)  # the step's output, before LangGraph 0.5
+    put = PutRequest(ns, parent_id, checkpoint, metadata, checkpoint["channel_versions"])
+    return put._replace(has_node_due=(yield from has_node_due(reader, checkpoint))), passed
 
 
 def _tasks(
@@ -111,7 +119,7 @@ def _tasks(
         by_task.setdefault(str(task_id), []).append((channel, value))
     # Where a path is not known, a number keeps the tasks in their order.
     return [
-        _task(codec, place, task_id, paths.get(task_id, f"{number:08d}"), writes)
+        _task(codec, place, task_id, paths.get(task_id) or f"{number:08d}", writes)
         for number, (task_id, writes) in enumerate(by_task.items())
     ]
 

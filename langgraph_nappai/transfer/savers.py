@@ -16,7 +16,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langgraph_nappai.core import private
-from langgraph_nappai.core.steps import Steps, Wait, ready
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.steps import DONE, Steps, Wait, ready
 from langgraph_nappai.format.records import Place
 
 T = TypeVar("T")
@@ -31,6 +32,15 @@ def reader_of(saver: BaseCheckpointSaver[Any]) -> SaverReader:
         if kind.__module__.startswith("langgraph.checkpoint.") and kind.__name__ in _SQL_READERS:
             return _SQL_READERS[kind.__name__](saver, kind.__name__.startswith("Async"))
     return SaverReader(saver)
+
+
+def check_columns(columns: Rows) -> None:
+    if ("thread_ts",) in columns:
+        raise StorageError(
+            "this file is from before LangGraph 0.2, and SqliteSaver cannot read it any more. "
+            "With the release that wrote it, export each thread's state; "
+            "then store that here with update_state"
+        )
 
 
 def _either(blocking: Callable[[], T], awaiting: Callable[[], Awaitable[T]]) -> Steps[T]:
@@ -48,7 +58,12 @@ class SaverReader:
     """Any saver, through the contract alone."""
 
     def __init__(self, saver: Any) -> None:
+        self.followed_nodes: set[str] | None = None  # see `old_checkpoints`
         self._saver = saver
+
+    def check(self) -> Steps[None]:
+        """Raise if none of its threads can be read."""
+        return DONE
 
     def thread_ids(self) -> Steps[list[str]]:
         found = yield from self._distinct(None, lambda where: str(where["thread_id"]))
@@ -157,6 +172,9 @@ class _SqlReader(SaverReader):
 class _SqliteReader(_SqlReader):
     _PLACES = "SELECT checkpoint_ns, checkpoint_id FROM checkpoints WHERE thread_id = ?"
     _PATHS = "SELECT DISTINCT task_id, task_path FROM writes WHERE thread_id = ?"
+
+    def check(self) -> Steps[None]:
+        check_columns((yield from self._query("SELECT name FROM pragma_table_info('checkpoints')")))
 
     def task_paths(self, thread_id: str) -> Steps[dict[str, str]]:
         columns = yield from self._query("SELECT name FROM pragma_table_info('writes')")

@@ -12,8 +12,9 @@ from langgraph_nappai.checkpoint.metadata import from_note, to_note
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format import messages
-from langgraph_nappai.format.codec import Codec, reads_same_bytes, split_serde
+from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Entry, Survey
+from langgraph_nappai.format.serializer import reads_same_bytes, split_serde
 from langgraph_nappai.format.values import Target, Value
 
 
@@ -42,7 +43,9 @@ def _reserialized(survey: Survey, old: Codec, new: Codec) -> Survey:
                 found = transcript_channel.entries_of(old, value)
                 packed = new.entries([one.value for one in found])
                 pairs = zip((one.message_id for one in found), packed, strict=True)
-                value = new.chunker.store(value.type, b"".join(map(messages.pack, pairs)), target)
+                value = new.chunker.store(
+                    value.type, b"".join(map(messages.pack, map(list, pairs))), target
+                )
             else:
                 value, _ = new.pack_channel(old.unpack(value), target)
             latest[target.channel] = value

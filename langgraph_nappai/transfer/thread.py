@@ -16,13 +16,13 @@ from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Survey, entries_of
 from langgraph_nappai.transfer import importing, snapshot, states
 from langgraph_nappai.transfer.savers import SaverReader
-from langgraph_nappai.transfer.transcripts import TranscriptCopy, memory_of
+from langgraph_nappai.transfer.transcripts import TranscriptCopy
 
 
 class ThreadCopy:
     def __init__(self, source: Checkpointer | SaverReader, target: Checkpointer, id: str) -> None:
         self._source, self._target, self._id = source, target, id
-        self._transcript = TranscriptCopy(memory_of(source), memory_of(target), id)
+        self._transcript = TranscriptCopy(source, target, id)
         self._keys: list[str] = []
 
     def run(self) -> Steps[bool]:
@@ -56,7 +56,7 @@ class ThreadCopy:
             yield from thread.load([head.body], codec.cipher)
             codec.chunker.join(head.body)  # a thread under another key must not pass for copied
 
-        if transcript.has_moved_on or (head and transcript.was_cleared):
+        if transcript.has_moved_on or (head and transcript.was_cleared and not is_partial):
             return False
         if not (is_same or _is_behind(thread, own, taken.survey)):
             return False
@@ -64,7 +64,13 @@ class ThreadCopy:
         if is_there and is_relabelled and _checksum(thread) != _as_copied(thread)[1]:
             return False
         is_relabelled &= has_checkpoints or transcript.exists
-        if is_partial or is_relabelled or transcript.is_due or not is_same:
+        if (
+            is_partial
+            or self._is_new_use(taken, thread)
+            or is_relabelled
+            or transcript.is_due
+            or not is_same
+        ):
             yield from self._replace(taken, hold, is_same)
             return True
         return (yield from self._copy_states())
@@ -72,6 +78,7 @@ class ThreadCopy:
     def _replace(self, taken: Snapshot, hold: Hold, keeps_checkpoints: bool) -> Steps[None]:
         """The checkpoints go last. Until then, readers get the old ones."""
         threads, serde = self._target.threads, self._target.serde
+        is_new_use = self._is_new_use(taken, hold.thread)
         indexed = yield from threads.backend.indexed_keys()
         yield from threads.upgrade(hold.thread.codec(serde), hold, is_used=True)
         labels = dict.fromkeys(hold.thread.labels) | labels_of(serde, taken.metadata, indexed)
@@ -80,23 +87,47 @@ class ThreadCopy:
         own = hold.thread.header
         hold.change(copied=f"{_as_copied(hold.thread)[0]} {_checksum(hold.thread)}")
         yield from hold.confirm()
+        if is_new_use:
+            yield from self._forget_earlier_use()
         yield from self._transcript.write()
         yield from self._copy_states()
         header = taken.header._replace(
             mirrored=self._transcript.position(taken.header.mirrored) or "",
             kept_for=own.kept_for,
-            copied=f"{last_stamp(taken.survey)} {_checksum(hold.thread)}",
+            copied=f"{last_stamp(taken.survey) or taken.header.stamp} {_checksum(hold.thread)}",
         )
         if not _has_checkpoints(taken.survey):
-            hold.change(stamp=header.stamp or own.stamp, copied=header.copied, is_copying=False)
+            hold.change(
+                stamp=header.stamp or own.stamp,
+                born=header.born,
+                mirrored=header.mirrored,
+                copied=header.copied,
+                is_copying=False,
+            )
             return (yield from hold.erase(None))
         if keeps_checkpoints:
             hold.change(
-                mirrored=header.mirrored or own.mirrored, copied=header.copied, is_copying=False
+                mirrored=header.mirrored or own.mirrored,
+                born=header.born,
+                copied=header.copied,
+                is_copying=False,
             )
         else:
             yield from hold.replace(header, taken.survey, {}, hold.thread.codec(serde).cipher)
         yield from threads.project(hold.thread.codec(serde), hold)
+
+    def _is_new_use(self, taken: Snapshot, thread: Thread) -> bool:
+        """Whether the source has erased the thread that was copied, and used its id again."""
+        is_other = taken.header.born not in (0, thread.header.born)
+        return is_other and _as_copied(thread)[0] > 0 and not self._transcript.shares_rows
+
+    def _forget_earlier_use(self) -> Steps[None]:
+        threads = self._target.threads
+        if threads.mirror:
+            yield from threads.mirror.clear(self._id)
+            yield from self._transcript.plan()
+        for key in (yield from threads.backend.state_keys(self._id)):
+            yield from threads.backend.write_state(self._id, key, lambda _: None)
 
     def _copy_states(self) -> Steps[bool]:
         changed = False

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core.errors import damaged
 from langgraph_nappai.core.steps import DONE, Steps
+from langgraph_nappai.format.serializer import DEFAULT
 from langgraph_nappai.history.backend import Change, Row
 from langgraph_nappai.history.memory import ChatMemory
+from langgraph_nappai.history.rows import DAMAGED
+from langgraph_nappai.history.sealing import Keys
 
 
 def memory_of(saver: object) -> ChatMemory | None:
@@ -26,8 +30,15 @@ def session_ids(memory: ChatMemory) -> Steps[list[str]]:
 class TranscriptCopy:
     """What one session of the target lacks. Without two memories, that is nothing."""
 
-    def __init__(self, source: ChatMemory | None, target: ChatMemory | None, id: str) -> None:
-        self._sessions = (source(id).session, target(id).session) if source and target else None
+    def __init__(self, source: object, target: Checkpointer, id: str) -> None:
+        self._sessions = None
+        old, new = memory_of(source), memory_of(target)
+        if old and new and isinstance(source, Checkpointer):
+            # While a key is changed, the two may be one table, with rows under either key.
+            theirs, own = old.keys_for(source.serde).serdes, new.keys_for(target.serde).serdes
+            keys = Keys([*(own or [DEFAULT]), *theirs])
+            self._sessions = old.open_session(id, keys), new.open_session(id, keys)
+        self.shares_rows = False
         self._change = Change()
         self._identities: tuple[str, str] | None = None
         self.exists = False  # in the source
@@ -44,6 +55,8 @@ class TranscriptCopy:
         rows, marks, _ = yield from old.load()
         own_rows, own_marks, latest = yield from new.load()
         self._identities = (yield from old.identity()), (yield from new.identity(not own_rows))
+        if any(row.body == DAMAGED for row in (*rows, *marks)):
+            raise damaged("a row of its transcript fails its checksum")
         self.exists = bool(rows)
         self.was_cleared = bool(rows and latest and not own_rows)
         known = {row.id for row in rows}
@@ -51,8 +64,12 @@ class TranscriptCopy:
         self.has_moved_on = bool(rows) and any(
             row.id not in known and row.id.time > rows[-1].id.time for row in own_rows
         )
-        rows, marks = _lacking(rows, own_rows, latest), _lacking(marks, own_marks, latest)
         present = {row.id for row in own_rows}
+        self.shares_rows = not known.isdisjoint(present)
+        rows, marks = (
+            _lacking(some, [row for row in own if row.id not in new.under_other_keys], latest)
+            for some, own in ((rows, own_rows), (marks, own_marks))
+        )
         added = [row for row in reversed(rows) if row.id not in present]
         self._change = Change(added, [row for row in rows if row.id in present], marks)
 

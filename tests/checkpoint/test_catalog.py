@@ -109,8 +109,8 @@ def test_an_update_changes_the_metadata_and_nothing_else(saver):
     assert ids(saver.list_threads(filter={"user_id": other}, limit=5)) == ["later", "t"]
     assert ids(saver.list_threads(filter={"user_id": other}, status="interrupted")) == ["t"]
     graph.invoke(Command(resume="yes"), thread(user_id="ana"))
-    [back] = saver.list_threads(filter={"user_id": "ana"})
-    assert back.metadata == {"user_id": "ana", "title": "Refund"}
+    assert saver.list_threads(filter={"user_id": "ana"}) == []
+    assert saver.get_thread("t").metadata == {"user_id": str(other), "title": "Refund"}
     with pytest.raises(ValueError, match="does not exist"):
         saver.update_thread("unknown", metadata={"title": "x"})
     with pytest.raises(ValueError, match="at most"):
@@ -147,8 +147,8 @@ def test_metadata_lasts_as_long_as_the_transcript(make_saver, how):
         ("back", True),
     ]
     assert pages(saver, 1, include_expired=True) == ["other", "old", "back"]
-    assert saver.get_thread("old") is None
-    assert saver.get_thread("old", include_expired=True).metadata == ana
+    assert saver.get_thread("old", include_expired=False) is saver.get_thread("cleared") is None
+    assert saver.get_thread("old").metadata == ana
     say(graph, "again", thread("back"))
     [back] = saver.list_threads(filter=ana)
     assert (back.metadata, back.expired) == ({"user_id": "ana", "title": "Hello"}, False)

@@ -23,7 +23,7 @@ from langgraph.types import Command, interrupt
 from tests.support.graphs import CHANNELS, message_channel, story, thread
 
 contents = st.builds(lambda text, times: text * times, st.text(max_size=5), st.integers(1, 200))
-extras = st.sampled_from([{}, {"pair": (1, 2)}, {"day": date(2024, 5, 20)}, {1: b"x"}, {"n": 1.0}])
+extras = st.sampled_from([{}, {"pair": [1, 2]}, {"day": date(2024, 5, 20)}, {1: b"x"}, {"n": 1.0}])
 positions = st.integers(0, 1000)
 durabilities = st.sampled_from(["sync", "async", "exit"])
 

@@ -77,7 +77,8 @@ def test_keep_last(make_saver, kind, durability):
         expected += [f"{turn} " * 100, "re: " + f"{turn} " * 100]
         assert said(graph) == expected
     assert len(list(saver.list(thread()))) == 2
-    assert [saver.get_tuple(head) for head in heads[:-2]] == [None] * 10
+    gone = heads[: -6 if kind == "delta" else -2]  # a delta channel replays back to its snapshot
+    assert [saver.get_tuple(head) for head in gone] == [None] * len(gone)
     say(graph, "ask", durability=durability)
     graph.invoke(Command(resume="yes"), thread(), durability=durability)
     assert said(graph) == [*expected, "ask", "re: yes"]

@@ -198,20 +198,6 @@ def test_an_empty_user_id_leaves_the_owner(saver):
     assert found.metadata == {"user_id": "ana", "note": ""}
 
 
-def test_a_delete_that_leaves_a_transcript_says_so(make_worker, make_worker_memory, caplog):
-    memory = make_worker_memory()
-    say(echo_graph(make_worker()), "hi", thread("plain"))
-    for name in ("a", "b"):
-        say(echo_graph(make_worker(history=memory)), "hi", thread(name))
-    make_worker().delete_thread("plain")
-    make_worker(history=memory).delete_thread("a")
-    assert "history=" not in caplog.text
-    make_worker().delete_thread("b")
-    assert "thread 'b' has messages in a chat memory" in caplog.text
-    make_worker(history=memory).delete_thread("b")
-    assert memory("b").messages == []
-
-
 def test_a_newcomers_mistakes_are_named():
     with pytest.raises(TypeError, match="pass the chat memory as history="):
         InMemoryCheckpointer(InMemoryChatMemory())

@@ -129,7 +129,7 @@ def test_any_value_is_shown_as_plain_data(nappai, file):
     with opened(file) as (saver, _):
         say(support_graph(saver, question), "t", "refund")
     [shown] = nappai("show", "t", "--sqlite", file, "--json").json["interrupts"]
-    expected = ["2030-01-02T00:00:00", str(uuid.UUID(int=1)), "***", "_w==", None, [3]]
+    expected = ["2030-01-02T00:00:00", str(uuid.UUID(int=1)), "*" * 10, "_w==", None, [3]]
     assert list(shown["value"].values()) == expected
 
 

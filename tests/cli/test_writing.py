@@ -70,7 +70,8 @@ def test_delete_with_transcripts_in_another_file(nappai, file):
     chat = file.with_name("chat.db")
     with SqliteChatMemory(chat) as memory, SqliteCheckpointer(file, history=memory) as saver:
         fill(saver)
-        assert "no transcript was erased" in nappai("--sqlite", file, "delete", "done", "-y").out
+        assert "--chat-sqlite" in nappai("--sqlite", file, "delete", "done", "-y").error
+        assert saver.get_thread("done").status == "finished"
         nappai("--sqlite", file, "--chat-sqlite", chat, "delete", "done", "waits", "-y")
         assert list(memory.sessions()) == ["broke"]
 

@@ -9,7 +9,6 @@ from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import HumanMessage
 from langgraph.channels.binop import BinaryOperatorAggregate
-from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import ERROR, RESUME
@@ -18,7 +17,6 @@ from langgraph.types import Command, Overwrite
 from pydantic import BaseModel
 
 from langgraph_nappai.core import private
-from langgraph_nappai.core.clock import now, ticks_at
 from tests.runs.support import Caller
 from tests.support.graphs import echo_graph, needs_transcripts, say, texts, thread
 from tests.support.model import Shop
@@ -123,7 +121,7 @@ class Watcher(Recorder):
     def get_tuple(self, config):
         loop = private.starting_loop()
         self.readers.append(
-            "loop" if loop else "update" if private.is_updating_state() else "other"
+            "loop" if loop else "update" if private.updating_saver() is self else "other"
         )
         if loop:
             named = set(private.Loop.__annotations__) - {"status", "checkpoint"}  # set later
@@ -162,14 +160,6 @@ def test_a_hidden_entry_of_the_config_is_not_streamed():
 def test_the_form_of_an_interrupts_id():
     [asked] = say(echo_graph(Recorder()), "ask")["__interrupt__"]
     assert private.INTERRUPT_ID.fullmatch(asked.id)
-
-
-def test_checkpoint_ids_can_be_moved_ahead_and_not_back():
-    ahead = ticks_at(now() + 3600 * 10**6)
-    assert uuid6().time < ahead
-    private.advance_checkpoint_ids(ahead)
-    private.advance_checkpoint_ids(ticks_at(now()))
-    assert uuid6().time > ahead
 
 
 @pytest.mark.parametrize(

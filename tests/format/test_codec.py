@@ -1,7 +1,9 @@
 """Sharing bytes, and the quick path for messages, against LangGraph's serializer."""
 
 import enum
+import gc
 import json
+import os
 import threading
 import uuid
 from datetime import UTC, datetime
@@ -18,13 +20,12 @@ from langchain_core.messages import (
     SystemMessage,
     ToolMessage,
 )
-from langgraph.checkpoint.base import id as generator
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.core import clock
 from langgraph_nappai.format import codec as codecs
+from langgraph_nappai.format import messages
 from langgraph_nappai.format.values import Target
 from tests.support.graphs import plain
 
@@ -179,8 +180,13 @@ def test_encrypted_data_needs_its_serializer():
         Codec(EncryptedSerializer.from_pycryptodome_aes(key=b"x" * 16)).unpack(value)
 
 
-def test_langgraph_makes_its_next_id_after_one_that_was_read(monkeypatch):
-    monkeypatch.setattr(generator, "_last_v6_timestamp", None)
-    ahead = "2" + clock.new_id()[1:]
-    clock.stay_after(ahead)
-    assert str(generator.uuid6()) > ahead
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_read_collects_garbage(monkeypatch):
+    def fork(*_):
+        assert not gc.isenabled()
+        if not (pid := os.fork()):
+            os._exit(gc.isenabled())
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    monkeypatch.setattr(messages, "rebuild", fork)
+    assert messages.unpack(b"\x90", None) == 1

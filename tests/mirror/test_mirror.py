@@ -299,10 +299,10 @@ def test_a_pruned_or_expired_thread_comes_back(make_saver, memory):
     graph = echo_graph(saver)
     say(graph, "one")
     saver.prune(["t"], strategy="delete")
-    assert saver.get_thread("t") is None
+    assert saver.get_thread("t").expired
     say(graph, "two")
     time.sleep(1.1)
-    assert saver.get_thread("t") is None
+    assert saver.get_thread("t").expired
     assert said(graph) == ONE + TWO
 
 

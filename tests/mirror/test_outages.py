@@ -91,7 +91,7 @@ def test_an_outage_longer_than_the_ttl_loses_nothing(make_saver):
     saver.flush()
     assert texts(memory("t").messages) == ONE + TWO
     time.sleep(1.1)
-    assert saver.get_thread("t") is None
+    assert saver.get_thread("t").expired
 
 
 def test_a_backlog_outlives_its_worker_and_the_ttl(on_cassandra):

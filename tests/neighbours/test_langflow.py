@@ -126,10 +126,11 @@ def test_a_wrong_field_is_named_and_no_secret_shows(memory_node):
 @pytest.fixture(autouse=True)
 def no_states():
     yield
-    shared.checkpointer.clear_all()
+    shared.checkpointer.clear_all(shared=True)
+    shared.checkpointer.delete_threads(["ana", "bo"])
 
 
-async def operate(operation, key, text="", **fields):
+async def operate(operation, key, text="", session="bo", **fields):
     """Runs a flow in which three outputs are wired, and returns them."""
     said, graph = ChatInput(), Graph()
     node = InMemoryCheckpointerComponent(_id="box").set(
@@ -138,7 +139,7 @@ async def operate(operation, key, text="", **fields):
     for output in ("saved_checkpoint", "operation_status", "updated_metadata"):
         graph.add_component(ChatOutput().set(input_value=getattr(node, f"build_{output}")))
     graph.prepare()
-    outputs = (await run(graph.dumps(), text))[1].get_vertex("box").built_object
+    outputs = (await run(graph.dumps(), text, session))[1].get_vertex("box").built_object
     return (
         outputs["operation_status"].text,
         outputs["saved_checkpoint"].data["execution_context"],
@@ -158,7 +159,8 @@ async def test_a_state_outlasts_the_run_that_saved_it():
 
 async def test_a_blank_key_is_made_up_and_a_scope_keeps_keys_apart():
     key = (await operate("Save", "", "one"))[2]["checkpoint_key"]
-    assert shared.checkpointer.list_keys() == [key]
+    assert shared.checkpointer.list_keys(thread_id="bo") == [key]
+    assert (await operate("Load", key, session="cy"))[0] == "error"
     await operate("Save", key, "two", scope="ana")
     assert (await operate("Load", key))[1] == "one"
     assert (await operate("Load", key, scope=" ana "))[1] == "two"

@@ -11,7 +11,7 @@ import pytest
 from langgraph_sdk import get_sync_client
 
 from langgraph_nappai import CassandraChatMemory, CassandraCheckpointer, CassandraStore
-from tests.support.graphs import texts
+from tests.support.graphs import echo_graph, texts, thread
 from tests.support.programs import listening
 from tests.support.server import free_port
 from tests.support.tables import scratch_keyspace
@@ -101,6 +101,14 @@ def test_a_run_is_interrupted_and_resumed_after_a_restart(server, keyspace):
         assert (
             texts(memory(deep).messages) == said(client.threads.get_state(deep)["values"]) == refund
         )
+
+        saver.prune([deep])
+        assert said(say(deep, "two", "deep")) == [*refund, "two", "re: two"]
+        begun = client.threads.create()["thread_id"]
+        echo_graph(saver).invoke({"messages": [("user", "one")]}, thread(begun))
+        assert said(say(begun, "Hi"))[:3] == ["one", "re: one", "Hi"]
+        saver.prune([begun], strategy="delete")
+        assert said(say(begun, "again"))[::2] == ["one", "Hi", "again"]
 
         assert saver.get_thread(deep).metadata["user_id"] == "ana"  # though its resume named no one
 

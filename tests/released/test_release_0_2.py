@@ -114,7 +114,7 @@ def assert_finished(storage, saver, name, words):
     for each in (saver, reader(storage), worker(storage, name)):
         assert state(each, name) == words
         assert each.get_thread(name).status == "finished"
-    assert texts(storage.memory()(name).page()) == words
+    assert texts(storage.memory(serde=service.encrypting())(name).page()) == words
 
 
 def assert_checkpoints(saver, expected):
@@ -135,7 +135,7 @@ def assert_threads(saver, expected):
     for name, info in expected["threads"].items():
         found = saver.get_thread(name, include_expired=True)
         assert service.seen_info(found) == info
-        assert (saver.get_thread(name) is None) == (name in EXPIRED)
+        assert saver.get_thread(name).expired == (name in EXPIRED)
         if name != "stopped":  # it has a test of its own
             assert found.status == expected["statuses"][name], name
 
@@ -208,7 +208,7 @@ def test_a_backup_has_everything(untouched, expected, tmp_path):
         names = [*readable(expected["threads"]), "no thread", "cleared"]
         report = copy_threads(source, worker(backup, "encrypted"), names)
         assert (report.copied, report.failed) == (names, {})
-        saver, memory = reader(backup), backup.memory()
+        saver, memory = reader(backup), backup.memory(serde=service.encrypting())
         assert_checkpoints(saver, expected)
         for name in readable(expected["threads"]):
             info = saver.get_thread(name, include_expired=True)

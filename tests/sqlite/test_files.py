@@ -144,17 +144,6 @@ def test_a_file_that_cannot_grow_loses_nothing(on_sqlite, path, in_child):
     assert said(graph) == [*ONE, "two", "re: two"]
 
 
-def test_beside_the_tables_of_langgraphs_saver(on_sqlite, path):
-    stock = pytest.importorskip("langgraph.checkpoint.sqlite").SqliteSaver
-    with stock.from_conn_string(str(path)) as other:
-        theirs, ours = echo_graph(other), echo_graph(on_sqlite.saver(path))
-        say(theirs, "one")
-        say(ours, "two")
-        assert said(ours) == ["two", "re: two"]
-        ours.checkpointer.delete_thread("t")
-        assert said(theirs) == ONE
-
-
 def test_a_memorys_identity_belongs_to_its_table(on_sqlite, path):
     def identity(name):
         with on_sqlite.memory(name) as memory:

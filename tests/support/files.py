@@ -17,6 +17,11 @@ class Files(contextlib.ExitStack):
     def prefix(self):
         return f"{next(self._numbers)}.db"
 
+    def contents(self):
+        return b"".join(
+            file.read_bytes() for file in self.folder.iterdir() if "-shm" not in file.name
+        )
+
     def saver(self, name=None, **options):
         made = SqliteCheckpointer(self.folder / (name or self.prefix()), **options)
         return self.enter_context(made)

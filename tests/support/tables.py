@@ -13,6 +13,7 @@ from cassandra.cluster import Session
 from cassandra.query import BatchStatement
 
 import langgraph_nappai
+from langgraph_nappai.core import clock
 from tests.support.server import create_keyspace, session_of
 
 
@@ -81,6 +82,14 @@ class Tables(contextlib.ExitStack):
             self.connection, self.keyspace.name, table_prefix or self.prefix(), **options
         )
         return self.enter_context(made)
+
+    def contents(self):
+        rows = (
+            row
+            for one in self.keyspace.tables(tuple(self.prefixes))
+            for row in self.keyspace.rows(one)
+        )
+        return b"".join(c if isinstance(c, bytes) else str(c).encode() for row in rows for c in row)
 
     def _empty(self):
         tables = self.keyspace.tables(tuple(self.prefixes))
@@ -151,11 +160,13 @@ def clock_off_by(seconds):
     real = time.time_ns
     time.time_ns = lambda: real() + int(seconds * 1e9)
     generator._last_v6_timestamp = None
+    clock._ahead.clear()
     try:
         yield
     finally:
         time.time_ns = real
         generator._last_v6_timestamp = None
+        clock._ahead.clear()
 
 
 @contextlib.contextmanager

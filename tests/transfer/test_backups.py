@@ -10,7 +10,13 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
-from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, StorageError, copy_threads
+from langgraph_nappai import (
+    ExactSerializer,
+    InMemoryChatMemory,
+    InMemoryCheckpointer,
+    StorageError,
+    copy_threads,
+)
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, story, texts, thread
 from tests.support.shapes import text
 
@@ -160,7 +166,7 @@ def test_an_encrypted_copy_holds_no_readable_text_and_refuses_the_old_key(on_sql
     wrong = on_sqlite.saver("b.db", serde=keyed("a"))
     with pytest.raises(StorageError, match="another key"):
         wrong.get_tuple(thread())
-    assert "another key" in copy_threads(wrong, InMemoryCheckpointer()).failed["t"]
+    assert "another key" in copy_threads(wrong, InMemoryCheckpointer(ExactSerializer())).failed["t"]
 
 
 def test_a_backup_needs_none_of_the_applications_classes(on_sqlite, monkeypatch):

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from langgraph_nappai.backends.cassandra import index, statements, thread_list
+from langgraph_nappai.backends.cassandra import index, statements
 from langgraph_nappai.backends.cassandra.connection.database import (
     Database,
+    Rows,
     about_tombstones,
     size_of,
 )
+from langgraph_nappai.backends.cassandra.connection.scans import FIRST_TOKEN, TableScan, in_ranges
 from langgraph_nappai.backends.cassandra.hold import CassandraHold, row_life
 from langgraph_nappai.backends.cassandra.index import SECOND, SETTLED
 from langgraph_nappai.backends.cassandra.statements import call_for, located
@@ -37,12 +39,15 @@ from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.layout import in_batches
 from langgraph_nappai.format.records import Label
 
+_KEY_DIGITS = 64
+
 
 class CassandraBackend(StoredBackend):
     def __init__(self, database: Database, ttl: int, indexed: set[str], keeps_last: bool) -> None:
         super().__init__(ttl, indexed, keeps_last)
         self.database = database
-        self._threads = thread_list.ThreadList(database, expiring=bool(ttl))
+        self._threads = TableScan(database, statements.SUMMARIES, expiring=bool(ttl))
+        self._shared_keys = TableScan(database, statements.SHARED_KEYS)
         self._guard = threading.Lock()
         self._worker = new_tag()
         self._claimed: set[str] = set()  # threads in which a claim may bear this worker's name
@@ -171,11 +176,18 @@ class CassandraBackend(StoredBackend):
 
     def _read_state_heads(self, thread_id: str | None) -> Steps[list[Row]]:
         if thread_id is None:
-            found = yield from self.database.query(statements.SHARED_KEYS)
+            found = yield from self._shared_keys.rows()
             return [Row(id, "", note, 0, 0, None) for id, note in found]
-        key = layout.THREAD + thread_id
-        found = yield from self.database.query(statements.READ_KEYS, key, layout.STATES)
-        return [_row(*row) for row in found]
+
+        def read(low: int, high: int, _: int) -> Steps[Rows]:
+            values = (layout.THREAD + thread_id, layout.STATES, _key_at(low), _key_at(high))
+            return self.database.query(statements.READ_KEYS, *values)
+
+        return [_row(*row) for row in (yield from in_ranges(read, 0, 128**_KEY_DIGITS))]
+
+    def state_owners(self) -> Steps[list[str]]:
+        found = yield from TableScan(self.database, statements.OWNERS).rows()
+        return [owner[1:] for (owner,) in found]
 
     def states_written_at(self, thread_id: str) -> Steps[int]:
         return max((row.at for row in (yield from self._read_state_heads(thread_id))), default=0)
@@ -200,8 +212,14 @@ class CassandraBackend(StoredBackend):
         return index.write(self.database, calls)
 
     def _has_threads(self) -> Steps[bool]:
-        return self._threads.has_any()
+        return bool((yield from self._threads.page(FIRST_TOKEN, 1)))
 
 
 def _row(id: str, part: str, note: Any, life: Any, noted: int, at: int, body: Any = None) -> Row:
     return Row(id, part, note, life, noted or at, body)
+
+
+def _key_at(number: int) -> str:
+    """Numbers as keys, in the same order, so that a range of keys can be cut."""
+    digits = (chr(number >> 7 * place & 127) for place in reversed(range(_KEY_DIGITS)))
+    return index.LAST if number >> 7 * _KEY_DIGITS else "".join(digits).rstrip("\0")

@@ -7,9 +7,16 @@ from typing import Any
 from uuid import UUID
 
 from cassandra.query import UNSET_VALUE
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
+from langgraph_nappai.backends.cassandra.connection.scans import (
+    FIRST_TOKEN,
+    TableScan,
+    by_token,
+    in_ranges,
+)
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, Table, clean_name
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError
@@ -17,30 +24,31 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.layout import in_batches
 from langgraph_nappai.history.backend import ALL_MARKS, MARKS_OUTLIVE, Change, ChatBackend, Row
 from langgraph_nappai.history.memory import ChatMemory
-from langgraph_nappai.history.rows import row_id
+from langgraph_nappai.history.rows import id_after, row_id
 
 _COLUMNS = {"partition_id": "text", "row_id": "timeuuid", "body_blob": "text"}
 _BEGINNING, _END = row_id(0, 0), row_id(2**60 - 1, 0)
+_SESSIONS_PER_PAGE = 500
 _CLEAR_REMEMBERED = 86400  # seconds, far more than any clock is off by
 
-_READ = "SELECT row_id, body_blob, WRITETIME(body_blob) FROM {} WHERE partition_id = ? AND row_id "
+_RANGE = "FROM {} WHERE partition_id = ? AND row_id >= ? AND row_id < ?"
+_READ = f"SELECT row_id, body_blob, WRITETIME(body_blob) {_RANGE}"
 _WRITE = "INSERT INTO {} (partition_id, row_id, body_blob) VALUES (?, ?, ?) USING TIMESTAMP ?"
 _DELETE = "DELETE FROM {} USING TIMESTAMP ? WHERE partition_id = ?"
-ROWS = _READ.format("{messages}") + "< ? LIMIT ?"
-STAMPS = (
-    "SELECT row_id, WRITETIME(body_blob) FROM {messages} "
-    "WHERE partition_id = ? AND row_id >= ? LIMIT ?"
-)
-MARKS = _READ.format("{marks}") + ">= ? AND row_id <= ?"
-OLDEST = _READ.format("{messages}") + ">= ? ORDER BY row_id ASC LIMIT 1"
+ROWS, MARKS = (_READ.format(table) + " LIMIT ?" for table in ("{messages}", "{marks}"))
+MARK = _READ.format("{marks}").replace("row_id < ?", "row_id <= ?")
+STAMPS = f"SELECT row_id, WRITETIME(body_blob) {_RANGE.format('{messages}')} LIMIT ?"
+OLDEST = _READ.format("{messages}") + " ORDER BY row_id ASC LIMIT ?"
 PUT_ROW, PUT_MARK = (_WRITE.format(table) + " AND TTL ?" for table in ("{messages}", "{marks}"))
 DELETE_ROWS, DELETE_MARKS = (_DELETE.format(table) for table in ("{messages}", "{marks}"))
-SESSIONS = "SELECT DISTINCT partition_id FROM {messages}"
+SESSIONS = by_token(
+    "SELECT DISTINCT partition_id, token(partition_id) FROM {messages}", "partition_id"
+)
 TABLE = (
     "SELECT id, default_time_to_live FROM system_schema.tables "
     "WHERE keyspace_name = ? AND table_name = ?"
 )
-_READS = (ROWS, OLDEST, STAMPS, MARKS, SESSIONS, TABLE)
+_READS = (ROWS, OLDEST, STAMPS, MARK, MARKS, SESSIONS, TABLE)
 _STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
@@ -68,20 +76,21 @@ class CassandraChatBackend(ChatBackend):
 
     def rows(self, session: str, limit: int | None, before: UUID | None) -> Steps[list[Row]]:
         yield from self._learn_ttl()
-        return (yield from self._read(ROWS, session, before or _END, min(limit or db.ALL, db.ALL)))
+        return _rows((yield from self._scan(ROWS, session, _BEGINNING, before or _END, limit)))
 
     def stamps(self, session: str, limit: int | None, since: UUID | None) -> Steps[dict[UUID, int]]:
         yield from self._learn_ttl()
-        found = yield from self._database.query(
-            STAMPS, session, since or _BEGINNING, limit or db.ALL
-        )
+        found = yield from self._scan(STAMPS, session, since or _BEGINNING, _END, limit)
         return {id: written or 0 for id, written in found}
 
     def oldest(self, session: str, since: UUID | None) -> Steps[list[Row]]:
-        return self._read(OLDEST, session, since or _BEGINNING)
+        return _rows((yield from self._scan(OLDEST, session, since or _BEGINNING, _END, 1)))
 
     def marks(self, session: str, between: tuple[UUID, UUID] = ALL_MARKS) -> Steps[list[Row]]:
-        return self._read(MARKS, session, *between)
+        first, last = between
+        if first == last:
+            return _rows((yield from self._database.query(MARK, session, first, last)))
+        return _rows((yield from self._scan(MARKS, session, first, id_after(last.time), None)))
 
     def cleared_at(self, session: str) -> Steps[int]:
         mark = yield from self.mark(session, _BEGINNING)
@@ -107,8 +116,10 @@ class CassandraChatBackend(ChatBackend):
         return self._database.write([*deletes, cleared_at])
 
     def sessions(self, cursor: Any) -> Steps[tuple[list[str], Any]]:
-        found, cursor = yield from self._database.page(SESSIONS, (), 500, cursor)
-        return [session for (session,) in found], cursor
+        after = FIRST_TOKEN if cursor is None else cursor
+        found = yield from TableScan(self._database, SESSIONS).page(after, _SESSIONS_PER_PAGE)
+        is_full = len(found) == _SESSIONS_PER_PAGE
+        return [session for session, _ in found], found[-1][1] if is_full else None
 
     def has_tables(self) -> Steps[bool]:
         return self._database.has_tables()
@@ -121,9 +132,24 @@ class CassandraChatBackend(ChatBackend):
         if not self._own_ttl:
             yield from self.identity()
 
-    def _read(self, template: str, *values: Any) -> Steps[list[Row]]:
-        found = yield from self._database.query(template, *values, page_size=1000)
-        return [Row(id, body, written or 0) for id, body, written in found]
+    def _scan(
+        self, statement: str, session: str, first: UUID, end: UUID, limit: int | None
+    ) -> Steps[db.Rows]:
+        start, stop = first.time, max(end.time, first.time + 1)
+
+        def read(low: int, high: int, most: int) -> Steps[db.Rows]:
+            ids = (
+                first if low == start else row_id(low, 0),
+                end if high == stop else row_id(high, 0),
+            )
+            return self._database.query(statement, session, *ids, most, page_size=1000)
+
+        most = min(limit or db.ALL, db.ALL)
+        return in_ranges(read, start, stop, most, descending=statement != OLDEST)
+
+
+def _rows(found: db.Rows) -> list[Row]:
+    return [Row(id, body, written or 0) for id, body, written in found]
 
 
 class CassandraChatMemory(ChatMemory):
@@ -135,6 +161,8 @@ class CassandraChatMemory(ChatMemory):
         keyspace: It must exist. By default the connection's.
         table_name: Created if missing, with a second table whose name ends in `_marks`.
         cluster_kwargs: Arguments for the driver's `Cluster`, as objects or as plain JSON.
+        serde: An `EncryptedSerializer` encrypts the messages. By default the memory takes the key
+            of the checkpointer that it is given to, if that has one.
         ttl: How long each message lives after it is written.
         skip_unreadable: Log and skip a row that is not a message, instead of raising.
     """
@@ -146,6 +174,7 @@ class CassandraChatMemory(ChatMemory):
         table_name: str = "message_store",
         *,
         cluster_kwargs: ClusterKwargs = None,
+        serde: SerializerProtocol | None = None,
         ttl: inputs.Duration | None = None,
         skip_unreadable: bool = False,
         _read_only: bool = False,
@@ -162,7 +191,7 @@ class CassandraChatMemory(ChatMemory):
             connection, keyspace, cluster_kwargs, tables, _STATEMENTS, _read_only
         )
         storage = CassandraChatBackend(self._database, name, db.ttl_seconds(ttl))
-        super().__init__(storage, skip_unreadable)
+        super().__init__(storage, skip_unreadable, serde)
 
     def schema_cql(self) -> str:
         """The CQL that creates the tables, for a DBA. This does no I/O."""

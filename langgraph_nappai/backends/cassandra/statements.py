@@ -6,8 +6,9 @@ import math
 
 from cassandra.query import UNSET_VALUE
 
-from langgraph_nappai.backends.cassandra import index, thread_list
+from langgraph_nappai.backends.cassandra import index
 from langgraph_nappai.backends.cassandra.connection.database import Call
+from langgraph_nappai.backends.cassandra.connection.scans import by_token
 from langgraph_nappai.backends.cassandra.connection.schema import Table
 from langgraph_nappai.backends.stored.rows import SHARED, THREAD, Change, Put
 
@@ -15,7 +16,7 @@ _KEYS = "id, part, note, TTL(note), WRITETIME(note), WRITETIME(body)"
 _RANGE = "id <= ? AND id >= ?"
 _DELETE = "DELETE FROM {rows} USING TIMESTAMP ? WHERE owner = ?"
 READ = f"SELECT {_KEYS}, body FROM {{rows}} WHERE owner = ? AND section = ? AND {_RANGE}"
-READ_KEYS = f"SELECT {_KEYS} FROM {{rows}} WHERE owner = ? AND section = ?"
+READ_KEYS = f"SELECT {_KEYS} FROM {{rows}} WHERE owner = ? AND section = ? AND id > ? AND id <= ?"
 READ_SECTIONS = (
     "SELECT section, id, part, note, WRITETIME(body), body FROM {rows} "
     f"WHERE owner = ? AND section IN ? AND {_RANGE}"
@@ -31,7 +32,9 @@ DELETE_ID = f"{DELETE_SECTION} AND id = ?"
 DELETE_PART = f"{DELETE_ID} AND part = ?"
 PUT_SUMMARY = "UPDATE {threads} USING TIMESTAMP ? AND TTL ? SET summary = ? WHERE owner = ?"
 DELETE_SUMMARY = "DELETE FROM {threads} USING TIMESTAMP ? WHERE owner = ?"
-SHARED_KEYS = "SELECT id, note FROM {shared} PER PARTITION LIMIT 1"
+SUMMARIES = by_token("SELECT owner, summary FROM {threads}", "owner")
+OWNERS = by_token("SELECT DISTINCT owner FROM {rows}", "owner")
+SHARED_KEYS = by_token("SELECT id, note FROM {shared}", "owner", "PER PARTITION LIMIT 1")
 # Shared named states have a table of their own, of the same shape, so that they can be listed.
 _FOR_SHARED = {
     cql: cql.replace("{rows}", "{shared}") for cql in (READ, READ_SECTIONS, PUT, DELETE_SECTION)
@@ -39,7 +42,7 @@ _FOR_SHARED = {
 STATEMENTS = (
     *(READ, READ_KEYS, READ_SECTIONS, PUT, DELETE_BETWEEN, DELETE_SECTION, DELETE_UP_TO),
     *(DELETE_ID, DELETE_PART, PUT_SUMMARY, DELETE_SUMMARY, SHARED_KEYS),
-    *(*_FOR_SHARED.values(), *index.STATEMENTS, *thread_list.STATEMENTS),
+    *(*_FOR_SHARED.values(), *index.STATEMENTS, SUMMARIES, OWNERS),
 )
 
 

@@ -170,7 +170,7 @@ class RamBackend(Backend):
         self.written: OrderedDict[str, float] = OrderedDict()  # threads that count, by last write
         self._ttl = ttl
         self._max_threads = max_threads
-        self._indexed = indexed
+        self.indexed = indexed
         self._threads: dict[str, RamThread] = {}
         self._finished: OrderedDict[str, None] = OrderedDict()  # by last use
         self._lists: dict[ListName, list[Position]] = {}  # each in order
@@ -197,7 +197,7 @@ class RamBackend(Backend):
     def find(
         self, search: ThreadSearch, before: Position | None, limit: int
     ) -> Steps[tuple[list[Position], bool]]:
-        scope = next((scope for key, scope in search.scopes.items() if key in self._indexed), "")
+        scope = next((scope for key, scope in search.scopes.items() if key in self.indexed), "")
         statuses: list[Status | None] = [search.status] if search.status else [*STATUSES]
         if search.include_expired:
             statuses.append(None)
@@ -217,12 +217,16 @@ class RamBackend(Backend):
             return ready({id for id, thread in self._threads.items() if wanted & thread.run_ids})
 
     def indexed_keys(self) -> Steps[set[str]]:
-        return ready(self._indexed)
+        return ready(self.indexed)
 
     def state_keys(self, thread_id: str | None) -> Steps[list[str]]:
         with self.guard:
             self._expire()
             return ready(sorted(self._states.get(thread_id, ())))
+
+    def state_owners(self) -> Steps[list[str]]:
+        with self.guard:
+            return ready([owner for owner in self._states if owner is not None])
 
     def read_state(self, thread_id: str | None, key: str) -> Steps[SavedState | None]:
         with self.guard:

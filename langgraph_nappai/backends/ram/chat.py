@@ -65,6 +65,7 @@ class RamChatBackend(ChatBackend):
     def __init__(self, ttl: float | None) -> None:
         self.name = f"ram:{os.urandom(8).hex()}"
         self.ttl = ttl or 0
+        ChatBackend.in_this_process[self.name] = self
         self._guard = threading.Lock()
         self._rows, self._marks = _Table(ttl), _Table(ttl and ttl + MARKS_OUTLIVE)
 

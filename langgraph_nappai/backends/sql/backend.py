@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from langgraph_nappai.backends.sql.statements import (
+    IMPORTED,
     NO_CHECKPOINTS,
     ROWS_PER_STATEMENT,
     UNKNOWN,
@@ -21,11 +22,16 @@ from langgraph_nappai.checkpoint.backend import Hold, Position, Purpose, Thread,
 from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import UnreadableError
 from langgraph_nappai.core.steps import Steps, ready
 from langgraph_nappai.format.records import Label
 
 
 class Connection(Protocol):
+    @property
+    def location(self) -> str:
+        """As `nappai copy` takes it, without any secret."""
+
     def query(self, sql: str, *values: object) -> Steps[list[Any]]: ...
 
     def transact(
@@ -45,6 +51,7 @@ class SqlBackend(StoredBackend):
         super().__init__(ttl, indexed, keeps_last)
         self.database = database
         self.sql = sql
+        self._may_have_stock = True
 
     def hold(self, thread_id: str, purpose: Purpose) -> Hold:
         if self.cache.get(thread_id) is None:  # or else it has passed already
@@ -91,6 +98,42 @@ class SqlBackend(StoredBackend):
         values = [v for one in statuses for v in ((scope or "").encode(), one, *start, limit)]
         found = yield from self.database.query(self.sql.page(len(statuses)), *values, limit)
         return [Position(stamp, owner[1:]) for stamp, owner in found], len(found) == limit
+
+    def check_is_whole(self, thread: Thread) -> Steps[None]:
+        yield from super().check_is_whole(thread)
+        if not (thread.latest or thread.header.stamp) and (
+            tables := (yield from self.other_savers_tables())
+        ):
+            query = self.sql.left_by_stock.format(tables[0]) + " AND thread_id = ?"
+            if (yield from self.database.query(query, thread.id)):
+                saver, place = self.sql.dialect.stock_saver, self.database.location
+                raise UnreadableError(
+                    f"thread {thread.id!r} is in the tables of LangGraph's {saver}. Bring its "
+                    f"threads over once, with `nappai copy --from {place} --to {place}` "
+                    f"or with copy_threads(the {saver}, this checkpointer)"
+                )
+
+    def left_by_other_saver(self) -> Steps[list[str]]:
+        tables = yield from self.other_savers_tables()
+        found = (
+            (yield from self.database.query(self.sql.left_by_stock.format(tables[0])))
+            if tables
+            else []
+        )
+        return [str(thread_id) for (thread_id,) in found]
+
+    def other_savers_tables(self) -> Steps[list[str]]:
+        """They may be dropped at any time, but none are made once this class is in use."""
+        found = (
+            (yield from self.database.query(self.sql.dialect.stock_tables))
+            if self._may_have_stock
+            else []
+        )
+        self._may_have_stock = bool(found)
+        return [name for (name,) in found]
+
+    def state_owners(self) -> Steps[list[str]]:
+        return [owner[1:] for (owner,) in (yield from self.database.query(self.sql.state_owners))]
 
     def has_tables(self) -> Steps[bool]:
         return self.database.has_tables()
@@ -174,6 +217,8 @@ class SqlHold(StoredHold):
             statements += [(sql.clear, [owner]), (sql.delete_entries, [thread.id])]
         if commit.epoch:
             statements.append((sql.clear_states, [owner]))
+        if commit.clears:
+            statements += yield from self._beside_stock(commit)
         header_rows = self._header_rows(commit, 0)
         changes = [*commit.changes, *header_rows]
         if releasing:
@@ -195,6 +240,18 @@ class SqlHold(StoredHold):
         yield from self.transact(statements, removes)
         self._note_rows([*header_rows, *labels])
         return commit.ledger
+
+    def _beside_stock(self, commit: Commit) -> Steps[list[Statement]]:
+        """A delete erases a stock saver's copy too. After a copy, that no longer counts."""
+        tables, id = (yield from self._backend.other_savers_tables()), self.thread.id
+        if commit.epoch:
+            erased = [(f"DELETE FROM {table} WHERE thread_id = ?", [id]) for table in tables]
+            return [*erased, (self._backend.sql.delete_entry, (IMPORTED, id))]
+        return (
+            [(self._backend.sql.put_entry, (IMPORTED, id, ""))]
+            if tables and commit.has_rows
+            else []
+        )
 
     def _listing(self, commit: Commit, is_relabelled: bool) -> list[Statement]:
         sql, owner, header, before = self._backend.sql, self._owner, commit.header, self._stored

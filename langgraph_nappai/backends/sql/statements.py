@@ -19,6 +19,7 @@ from langgraph_nappai.backends.stored.rows import (
     LABEL,
     SHARED,
     STATES,
+    THREAD,
 )
 
 Statement = tuple[str, Sequence[Any]]
@@ -26,6 +27,8 @@ Statement = tuple[str, Sequence[Any]]
 # In the column `status`, besides a thread's statuses.
 NO_CHECKPOINTS = "none"
 UNKNOWN = "unknown"  # of a thread of an older format that has not finished
+
+IMPORTED = "imported"  # in the index: the threads that were copied from a stock saver beside it
 
 ROWS_PER_STATEMENT = 50
 SWEPT_AT_ONCE = 2000  # rows of a table, so that other writers do not wait long
@@ -35,11 +38,13 @@ _THREADS_SWEPT_AT_ONCE = 100
 class Dialect(NamedTuple):
     now: str  # an expression for the seconds since 1970
     prefix: str  # of the names of the tables
+    stock_saver: str  # the class of LangGraph's that may have tables in the same place
+    stock_tables: str  # a query for the names of those, the table of checkpoints first
 
 
 class Statements:
     def __init__(self, dialect: Dialect) -> None:
-        now = dialect.now
+        self.dialect, now = dialect, dialect.now
         rows, index, listing = (f"{dialect.prefix}_{t}" for t in ("rows", "index", "listing"))
         expiry, live = f"{now} + nullif(?, 0)", f"(expires IS NULL OR expires > {now})"
         root = f"section = '{CHECKPOINTS}'"
@@ -57,6 +62,16 @@ class Statements:
         states = f"SELECT {keys}, NULL FROM {rows} WHERE section = '{STATES}' AND {live}"
         self.read_states = f"{states} AND owner = ?"
         self.read_shared = f"{states} AND owner >= '{SHARED}' AND owner < '{chr(ord(SHARED) + 1)}'"
+
+        self.state_owners = (
+            f"SELECT DISTINCT owner FROM {rows} WHERE section = '{STATES}' AND owner >= '{THREAD}'"
+        )
+        self.left_by_stock = (
+            f"SELECT DISTINCT thread_id FROM {{}} AS stock WHERE NOT EXISTS (SELECT 1 FROM {index} "
+            f"WHERE name = '{IMPORTED}' AND stamp = 0 AND thread_id = stock.thread_id) "
+            f"AND NOT EXISTS (SELECT 1 FROM {listing} WHERE owner = '{THREAD}' || stock.thread_id "
+            f"AND status != '{NO_CHECKPOINTS}')"
+        )
 
         insert = f"INSERT INTO {rows} (owner, section, id, part, note, body, expires) VALUES "
         row = f"(?, ?, ?, ?, ?, ?, {expiry})"

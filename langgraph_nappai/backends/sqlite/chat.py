@@ -7,6 +7,8 @@ from sqlite3 import Connection
 from typing import Any
 from uuid import UUID
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
 from langgraph_nappai.backends.sqlite.database import LIVE, NOW, Database, FilePath, Schema
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.steps import Steps
@@ -126,6 +128,8 @@ class SqliteChatMemory(ChatMemory):
 
     Args:
         path: The file, which is created if missing. Its folder must exist.
+        serde: An `EncryptedSerializer` encrypts the messages. By default the memory takes the key
+            of the checkpointer that it is given to, if that has one.
         ttl: How long each message lives after it is written.
         skip_unreadable: Log and skip a row that is not a message, instead of raising.
     """
@@ -134,9 +138,10 @@ class SqliteChatMemory(ChatMemory):
         self,
         path: FilePath,
         *,
+        serde: SerializerProtocol | None = None,
         ttl: inputs.Duration | None = None,
         skip_unreadable: bool = False,
         _read_only: bool = False,
     ) -> None:
         database, seconds = Database(path, SCHEMA, _read_only), inputs.seconds(ttl, "ttl")
-        super().__init__(SqliteChatBackend(database, seconds or 0), skip_unreadable)
+        super().__init__(SqliteChatBackend(database, seconds or 0), skip_unreadable, serde)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import os
 import random
+import shlex
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -13,12 +15,16 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from langgraph_nappai.backends.sql.statements import SWEPT_AT_ONCE, Statement
 from langgraph_nappai.core.errors import StorageError, check_format
 from langgraph_nappai.core.steps import Steps, Wait
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -33,6 +39,9 @@ _LONGEST_SCRUB = 1  # seconds, for readers to leave the write-ahead log
 _SWEEP_INTERVAL = 10  # seconds
 _FEW_ROWS = 100  # after a sweep that removed fewer, none are left
 _open = partial(sqlite3.connect, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
+# Without `fullfsync`, macOS reports a write that is still in the disk's cache.
+_PRAGMAS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON"
+_OLDEST = (3, 24, 0)
 _VERSIONS = "nappai_schema (name TEXT PRIMARY KEY, version INTEGER, id TEXT) WITHOUT ROWID"
 
 
@@ -44,6 +53,36 @@ class Schema(NamedTuple):
     sweep: tuple[str, ...] = ()  # removes what has expired by `:now`; by default, row by row
     fill: tuple[str, ...] = ()  # fills the new tables from those of the version before
     retire: tuple[str, ...] = ()  # then drops what only that version used
+
+
+class _LogLock:
+    """Keeps a checkpoint of the write-ahead log apart from another connection's write.
+
+    Before 3.51.3, SQLite can corrupt a file if the two meet. It takes no locks of its own on the
+    log, so closing a descriptor of that file drops none.
+    """
+
+    is_needed = sys.platform != "win32" and sqlite3.sqlite_version_info < (3, 51, 3)
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._log: FileIO | None = None
+
+    def __enter__(self) -> None:
+        if self.is_needed and not self._log:
+            with suppress(FileNotFoundError):  # then there is nothing to checkpoint
+                self._log = FileIO(self._path)
+        if self._log:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._log:
+            fcntl.flock(self._log, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+        self._log = None
 
 
 class Database:
@@ -61,10 +100,15 @@ class Database:
         self._unlocked_state: object = None  # of the file, if it is being read without locks
         self._sweep_at = 0.0
         self._must_scrub = False
+        self._log_lock = _LogLock(f"{self.path}-wal")
         self._guard = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "nappai-sqlite")
         with _registry_guard:
             _databases.add(self)
+
+    @property
+    def location(self) -> str:
+        return shlex.quote(str(self.path))
 
     def query(self, sql: str, *values: object) -> Steps[list[Any]]:
         return self._call(lambda: self._retry(lambda db: db.execute(sql, values).fetchall()))
@@ -90,7 +134,7 @@ class Database:
         """Do `work` in one transaction. With `scrub`, what it removes also leaves the log."""
 
         def transaction(db: sqlite3.Connection) -> T:
-            with db:
+            with self._log_lock, db:
                 db.execute("BEGIN IMMEDIATE")
                 swept = time.monotonic() >= self._sweep_at and self._sweep(db)
                 result = work(db)
@@ -158,6 +202,10 @@ class Database:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _connect(self) -> sqlite3.Connection:
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise StorageError(
+                f"Python has SQLite {sqlite3.sqlite_version}, and 3.24 is the oldest that works"
+            )
         may_write = all(os.access(one, os.W_OK) for one in (self.path, self.path.parent))
         read_only = self._read_only or (self.path.exists() and not may_write)
         # To take locks, even a reader would create two files beside this one.
@@ -165,7 +213,8 @@ class Database:
         mode = "ro&immutable=1" if self._unlocked_state else "ro" if read_only else "rwc"
         db = _open(f"{self.path.as_uri()}?mode={mode}")
         try:
-            db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+            db.executescript(_PRAGMAS)
+            db.text_factory = partial(str, errors="replace")  # damage must not stop a delete
             if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:  # ids would sort wrongly
                 raise StorageError(f"{self.path}: the database's encoding must be UTF-8")
             if not self._is_current(db):
@@ -231,13 +280,15 @@ class Database:
 
     def _scrub(self, db: sqlite3.Connection) -> None:
         """`secure_delete` blanks a page, but its earlier versions stay in the write-ahead log."""
-        [(self._must_scrub, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        with self._log_lock:
+            [(self._must_scrub, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if self._must_scrub:
             raise BlockingIOError("the log is in use")
 
     def _disconnect(self) -> None:
         if self._connection:
             self._connection.close()
+        self._log_lock.close()
         self._connection = self._unlocked_state = None
 
 

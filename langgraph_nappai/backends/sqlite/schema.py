@@ -5,7 +5,12 @@ from __future__ import annotations
 from langgraph_nappai.backends.sql.statements import NO_CHECKPOINTS, UNKNOWN, Dialect, Statements
 from langgraph_nappai.backends.sqlite.database import LIVE, NOW, Schema
 
-STATEMENTS = Statements(Dialect(now=NOW, prefix="nappai"))
+_STOCK_TABLES = (
+    "SELECT name FROM sqlite_master WHERE name IN ('checkpoints', 'writes') "
+    "AND sql LIKE '%thread_id%' AND (sql LIKE '%checkpoint_id%' OR sql LIKE '%thread_ts%') "
+    "ORDER BY name"
+)
+STATEMENTS = Statements(Dialect(NOW, "nappai", "SqliteSaver", _STOCK_TABLES))
 
 _TABLES = {
     "nappai_rows": "at INTEGER, owner TEXT, section TEXT, id TEXT, part TEXT, note TEXT, "

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import time
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ormsgpack
@@ -24,9 +26,10 @@ from langgraph_nappai.backends.stored.rows import (
 from langgraph_nappai.backends.stored.thread import StoredThread, ThreadCache
 from langgraph_nappai.checkpoint.backend import Backend, Hold, Thread, ThreadSearch
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import OutdatedError, check_format
+from langgraph_nappai.core.errors import OutdatedError, check_format, damaged
 from langgraph_nappai.core.steps import Steps, ready, together
 from langgraph_nappai.format.layout import BATCH_BYTES, MARKER_LIFE
+from langgraph_nappai.format.records import Header
 from langgraph_nappai.states.encoding import SavedState, SerializedState
 
 # Under this name, the index lists each key for which it misses no thread, and these two marks.
@@ -34,7 +37,7 @@ COMPLETE = "complete:keys"
 ALL_THREADS = ""
 ALL_STATUSES = "\tstatuses"  # format 2 listed no thread as paused
 _KEYS_TRUSTED = 60  # seconds
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 _STATE_CHUNKS_PER_READ = 4
 
 
@@ -50,7 +53,7 @@ class StoredBackend(Backend):
         self.keeps_last = keeps_last
         self.cache = ThreadCache()
         self._is_prepared = False
-        self._indexed = indexed
+        self.indexed = indexed
         self._complete: set[str] = set()
         self._keys_read_at = -math.inf
 
@@ -97,6 +100,12 @@ class StoredBackend(Backend):
             self.cache.keep(thread)
         return thread
 
+    def read_header(self, thread_id: str) -> Steps[Header]:
+        inputs.check_key(thread_id, "thread_id")
+        thread = StoredThread(self, thread_id)
+        yield from thread.read_header(despite_damage=True)
+        return thread.header
+
     def recall(self, thread_id: str) -> Thread | None:
         return self.cache.get(thread_id)
 
@@ -108,7 +117,7 @@ class StoredBackend(Backend):
         """A key that was indexed once must be indexed by every worker from then on."""
         if time.monotonic() > self._keys_read_at + _KEYS_TRUSTED:
             yield from self._read_keys()
-        return self._indexed
+        return self.indexed
 
     def mark_indexed(self, keys: set[str]) -> Steps[None]:
         yield from self._write_keys([ALL_THREADS, ALL_STATUSES, *keys])
@@ -120,7 +129,7 @@ class StoredBackend(Backend):
             return
         yield from self._read_keys()
         if not self._complete and not (yield from self._has_threads()):
-            yield from self.mark_indexed(self._indexed)
+            yield from self.mark_indexed(self.indexed)
         self._is_prepared = True
 
     def state_keys(self, thread_id: str | None) -> Steps[list[str]]:
@@ -131,10 +140,10 @@ class StoredBackend(Backend):
     def read_state(self, thread_id: str | None, key: str) -> Steps[SavedState | None]:
         """A state is a row, whose note counts its saves, and chunks for what does not fit there."""
         owner = _state_owner(thread_id, key)
-        head, content = yield from self._state_head(owner, key)
-        if not (head and content):
+        head = yield from self._state_head(owner, key)
+        if not (head and head.body):
             return None
-        _, kind, first, nonce, count = content
+        kind, first, nonce, count, checksum = _state_fields(head)
         ranges = (
             (f"{nonce}{n + _STATE_CHUNKS_PER_READ - 1:04x}", f"{nonce}{n:04x}")
             for n in range(0, count, _STATE_CHUNKS_PER_READ)
@@ -144,7 +153,10 @@ class StoredBackend(Backend):
         chunks = [row.body for page in pages for _, row in reversed(page)]
         if len(chunks) != count:  # replaced meanwhile, or else really lost
             raise OutdatedError("a chunk of it is missing")
-        return SerializedState(int(head.note or 0), kind, b"".join([first, *chunks]))
+        data = b"".join([first, *chunks])
+        if checksum not in (None, _checksum(kind, data)):
+            raise damaged("it fails its checksum")
+        return SerializedState(_saves(head), kind, data)
 
     def write_state(
         self,
@@ -154,8 +166,8 @@ class StoredBackend(Backend):
         hold: Hold | None = None,
     ) -> Steps[None]:
         owner, section = _state_owner(thread_id, key), STATE_CHUNKS + key
-        head, content = yield from self._state_head(owner, key)
-        state = make(int(head.note or 0) if head else 0)
+        head = yield from self._state_head(owner, key)
+        state = make(_saves(head))
         changes: list[Change] = []
         if isinstance(state, SerializedState):
             nonce, data = new_tag(), state.data
@@ -163,9 +175,18 @@ class StoredBackend(Backend):
             for number, start in enumerate(range(BATCH_BYTES, len(data), BATCH_BYTES)):
                 piece = data[start : start + BATCH_BYTES]
                 changes.append(Put(section, f"{nonce}{number:04x}", "", None, piece, life))
-            body = (_STATE_FORMAT, state.kind, data[:BATCH_BYTES], nonce, len(changes))
+            body = (
+                _STATE_FORMAT,
+                state.kind,
+                data[:BATCH_BYTES],
+                nonce,
+                len(changes),
+                _checksum(state.kind, data),
+            )
             row = Put(STATES, key, "", str(state.saves), ormsgpack.packb(body), self.ttl)
-        elif content:  # an empty row rather than none, so that a slower clock can outrank it
+        elif (
+            head and head.body
+        ):  # an empty row rather than none, so that a slower clock can outrank it
             row = Put(STATES, key, "", "", b"", min(self.ttl or MARKER_LIFE, MARKER_LIFE))
         else:
             return
@@ -186,15 +207,36 @@ class StoredBackend(Backend):
     def _read_keys(self) -> Steps[None]:
         entries = yield from self._read_index(COMPLETE)
         self._complete = self._complete | {key for _, key in entries}
-        self._indexed = self._indexed | (self._complete - {ALL_THREADS, ALL_STATUSES})
+        self.indexed = self.indexed | (self._complete - {ALL_THREADS, ALL_STATUSES})
         self._keys_read_at = time.monotonic()
 
-    def _state_head(self, owner: str, key: str) -> Steps[tuple[Row | None, Any]]:
+    def _state_head(self, owner: str, key: str) -> Steps[Row | None]:
         rows, _ = yield from self.read_rows(owner, STATES, key, key, 2)
-        content = ormsgpack.unpackb(rows[0].body) if rows and rows[0].note else None
-        if content:
-            check_format(content[0], _STATE_FORMAT, "it")
-        return rows[0] if rows else None, content
+        if rows:
+            with suppress(ValueError, TypeError, LookupError):  # damage must not stop a save
+                check_format(ormsgpack.unpackb(rows[0].body)[0], _STATE_FORMAT, "it")
+        return rows[0] if rows else None
+
+
+def _state_fields(head: Row) -> tuple[str, bytes, str, int, int | None]:
+    with suppress(ValueError, TypeError):
+        version, kind, first, nonce, count, *rest = ormsgpack.unpackb(head.body)
+        fields = kind, first, nonce, count
+        if (
+            [*map(type, fields)] == [str, bytes, str, int]
+            and count >= 0
+            and len(rest) == version - 1
+        ):
+            return kind, first, nonce, count, rest[0] if rest else None
+    raise damaged("its row cannot be read")
+
+
+def _saves(head: Row | None) -> int:
+    return int(head.note) if head and head.note and head.note.isdecimal() else 0
+
+
+def _checksum(kind: str, data: bytes) -> int:
+    return zlib.crc32(data, zlib.crc32(kind.encode()))
 
 
 def _state_owner(thread_id: str | None, key: str) -> str:

@@ -150,6 +150,8 @@ class StoredHold(ClaimedHold):
             yield from self._commit()
             new = self.thread.detached()
             new.ledger = self._renewed(self._ledger(header))
+            head = next((entry.id for entry in survey.get(ROOT, ()) if entry.visible), "")
+            new.ledger = new.ledger._replace(head=head)
             entries = [(ns, entry) for ns, some in survey.items() for entry in some]
             changes: list[Change] = [*self._chunks((entry for _, entry in entries), {}, cipher)]
             changes += [row for ns, entry in entries for row in self._rows(ns, entry, None, new)]
@@ -204,7 +206,7 @@ class StoredHold(ClaimedHold):
 
     def _renewed(self, ledger: Ledger) -> Ledger:
         """The ledger for checkpoints that take the place of all that the thread has."""
-        return ledger._replace(revision=new_tag(), fence=None)
+        return ledger._replace(revision=new_tag(), fence=None, head="")
 
     def _settled(self) -> None:
         """Its claim is gone."""
@@ -314,7 +316,8 @@ class StoredHold(ClaimedHold):
         is_used = header.stamp != stored.stamp or header.is_pinned != stored.is_pinned
         if is_used or layout.BORN not in self.thread.rows:
             ledger = ledger._replace(ttl=0 if header.is_pinned else self._backend.ttl)
-        return ledger._replace(holder=self._tag)
+        latest = self.thread.latest
+        return ledger._replace(holder=self._tag, head=latest.id if latest else "")
 
     def _starts_life(self, commit: Commit) -> bool:
         """If so, it rests on no earlier row, as an erase that failed may yet remove those."""

@@ -98,3 +98,4 @@ class Ledger(NamedTuple):
     generation: str = ""  # only the entries with this mark count
     voids: Mapping[str, int] = {}  # for each hold that was lost, the last stamp that counts
     listing: Listing | None = None
+    head: str = ""  # the latest checkpoint, so that a reader can tell if its row is lost

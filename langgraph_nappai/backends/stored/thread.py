@@ -125,6 +125,12 @@ class StoredThread(Thread):
         self.latest = self.entries.latest()
         if bottom and not self.latest:
             return (yield from self.read(None))
+        if not self.is_expired and self.ledger.head > max(
+            (e.id for e in found if e.record), default=""
+        ):
+            raise UnreadableError(
+                f"stored data is damaged: thread {self.id!r} lacks its latest checkpoint"
+            )
         if self.header.is_legacy and self.latest:
             self.header = self.header._replace(stamp=self.latest.last_stamp)
         self.trim()
@@ -303,7 +309,8 @@ class StoredThread(Thread):
         self, rows: list[Row], has_entries: bool, despite_damage: bool = False
     ) -> None:
         self.rows = found = {row.part: row for row in rows if row.id == HEADER}
-        self.claims = {row.part: _claim(row) for row in rows if row.id == CLAIMS}
+        claims = (_claim(row) for row in rows if row.id == CLAIMS)
+        self.claims = {claim.id: claim for claim in claims if claim}
         born = found.get(layout.BORN)
         if born and born.note != str(FORMAT) and (born.note or "").isdecimal():
             check_format(int(born.note or 0), FORMAT, f"thread {self.id!r}")
@@ -322,7 +329,10 @@ class StoredThread(Thread):
         if self.is_expired:
             self.header = header.remains()._replace(is_copying=header.is_copying)
         self.labels = {
-            part[1:]: Label(row.note or "", row.body.decode() if row.body else None)
+            part[1:]: Label(
+                row.note or "",
+                row.body.decode(errors="replace") if type(row.body) is bytes and row.body else None,
+            )
             for part, row in found.items()
             if part.startswith(layout.LABEL) and not (self.is_expired and header.kept_for is None)
         }
@@ -375,16 +385,23 @@ def sections_of(survey: Survey) -> set[str]:
 
 def _read_header(rows: dict[str, Row]) -> tuple[Header, Ledger]:
     if layout.STATE not in rows:
+        if layout.BORN in rows and rows[layout.BORN].note == str(FORMAT):
+            raise ValueError
         is_empty = rows.keys() <= {layout.EPOCH}
         return (Header(), Ledger()) if is_empty else legacy.read_header(rows)
     header_fields, ledger_fields = unseal(rows[layout.STATE].body)
     header, ledger = Header(*header_fields), Ledger(*ledger_fields)
+    if ledger.head and not ledger.ttl and layout.BORN not in rows and not rows[layout.STATE].life:
+        raise ValueError
     listing = ledger.listing and layout.Listing(*ledger.listing)
     return header._replace(namespaces=tuple(header.namespaces)), ledger._replace(listing=listing)
 
 
-def _claim(row: Row) -> layout.Claim:
-    purpose, ticket, tag = (row.note or "").split(" ")
+def _claim(row: Row) -> layout.Claim | None:
+    """One that is damaged counts for nothing."""
+    purpose, ticket, tag, *_ = f"{row.note}  ".split(" ")
+    if not ticket.isdecimal():
+        return None
     is_live = not tag or (row.life or 0) > layout.CLAIM_OUTLIVES
     return layout.Claim(row.part, cast(Purpose, purpose), int(ticket), tag, is_live, row.at)
 

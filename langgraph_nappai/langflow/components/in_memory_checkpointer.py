@@ -40,7 +40,7 @@ class InMemoryCheckpointerComponent(Component):
         MessageTextInput(
             name="scope",
             display_name="Scope",
-            info="Keeps keys apart, as by user or session. If blank, all flows share the key.",
+            info="Keeps keys apart. If blank, it is the session. Flows with one Scope share keys.",
             advanced=True,
         ),
     ]
@@ -79,7 +79,7 @@ class InMemoryCheckpointerComponent(Component):
 
     def _operate(self) -> StateResult:
         operation, key = str(self.operation).strip().lower(), self.checkpoint_key or ""
-        scope = (self.scope or "").strip() or None
+        scope = (self.scope or "").strip() or self.graph.session_id or None
         where: dict[str, Any] = {"thread_id": scope, "shared": scope is None}
         if operation == "save":
             return checkpointer.save(self._plain_state(), key, self.metadata, **where)

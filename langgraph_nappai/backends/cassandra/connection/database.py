@@ -5,25 +5,28 @@ from __future__ import annotations
 import logging
 import math
 import os
+import random
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+from uuid import UUID
 
 import cassandra
 import cassio.config
 from cassandra.cluster import Session
 from cassandra.connection import ConnectionBusy
-from cassandra.protocol import ServerError
+from cassandra.protocol import OverloadedErrorMessage, ServerError
 from cassandra.query import BatchStatement, BatchType, SimpleStatement
 
 from langgraph_nappai.backends.cassandra.connection import cluster_args, driver, schema
 from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.clock import ticks_at
+from langgraph_nappai.core.clock import now, ticks_at
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, in_thread, outcome, promise, sleep
 
@@ -37,6 +40,8 @@ ALL = 2**31 - 1  # the LIMIT that limits nothing
 _LONGEST_TTL = 10 * 365 * 86400
 # Many servers refuse an expiry after 19 January 2038. An hour less allows for nodes' clocks.
 _LAST_EXPIRY = 2**31 - 3600
+_NOW = "SELECT now() FROM system.local"
+_LARGEST_DRIFT = 500_000  # microseconds
 _CLOSED = "the connection to Cassandra is closed"
 _SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
 
@@ -55,7 +60,26 @@ def about_tombstones(message: str | BaseException) -> bool:
 
 
 def size_of(call: Call) -> int:
-    return sum(len(value) for value in call[1] if isinstance(value, (str, bytes)))
+    """Bytes, at most."""
+    texts = (value for value in call[1] if isinstance(value, (str, bytes)))
+    return sum(len(one) if type(one) is bytes or one.isascii() else 4 * len(one) for one in texts)
+
+
+class _ServerClock(NamedTuple):
+    """The server's time, in microseconds, when each of this machine's two clocks was at 0."""
+
+    by_monotonic: int
+    by_time_of_day: int
+
+    @staticmethod
+    def of(moment: UUID) -> _ServerClock:
+        server = (moment.time - ticks_at(0)) // 10
+        return _ServerClock(server - time.monotonic_ns() // 1000, server - now())
+
+    def read(self) -> int | None:
+        """None if the two disagree: the machine has slept, or its time of day was set."""
+        estimate = self.by_monotonic + time.monotonic_ns() // 1000
+        return estimate if abs(self.by_time_of_day + now() - estimate) < _LARGEST_DRIFT else None
 
 
 @dataclass
@@ -64,15 +88,25 @@ class _Connected:
 
     shared: driver.SharedSession
     prepared: dict[str, Any]
-    time_at_zero: int  # the server's time when this machine's monotonic clock was at 0
+    clock: _ServerClock
     opened_at: float
     missing: list[str]  # the tables that a read-only connection did not find
     in_flight: set[Future[driver.Page]] = field(default_factory=set)
+    is_being_replaced: bool = False
+
+    def disconnect(self) -> None:
+        # The driver never completes the requests of a session that was shut down.
+        for reply in self.in_flight.copy():
+            driver.fail(reply, StorageError(_CLOSED))
+        disconnect(self.shared.session)
 
     def may_retry(self, error: BaseException, pause: float) -> bool:
         """Whether a request that failed so should be sent again after `pause` seconds."""
         if isinstance(error, ConnectionBusy):  # the socket is full of earlier requests
             return pause <= 4
+        if isinstance(error, OverloadedErrorMessage):  # as Astra answers above its rate limit
+            # Each pause is twice the one before, so all together stay within the timeout.
+            return 2 * pause <= (self.shared.timeout or math.inf)
         if about_tombstones(error) or time.monotonic() >= self.opened_at + _SCHEMA_SPREADS:
             return False
         # Another worker may have just made a table, which some nodes do not know yet.
@@ -104,7 +138,7 @@ class Database:
             raise ValueError("keyspace must be given, as the connection names none")
         self.keyspace = None if keyspace is None else schema.clean_name(keyspace, "keyspace")
         self._tables = tables
-        self._statements = list(statements)
+        self._statements = [*statements, _NOW]
         self._read_only = read_only
         self._guard = threading.Lock()
         self._pid = os.getpid()
@@ -128,9 +162,12 @@ class Database:
         return len(connected.missing) < len(self._tables)
 
     def server_time(self) -> Steps[int]:
-        """Microseconds since 1970 on the server's clock. This sends no request."""
+        """Microseconds since 1970 on the server's clock. This seldom needs a request."""
         connected = self._ready() or (yield from outcome(self._connect()))
-        return connected.time_at_zero + time.monotonic_ns() // 1000
+        while (estimate := connected.clock.read()) is None:
+            [(moment,)] = yield from self.query(_NOW)
+            connected.clock = _ServerClock.of(moment)
+        return estimate
 
     def query(
         self,
@@ -171,10 +208,7 @@ class Database:
             connected = None if opening.exception() else opening.result()
             self._connected = None  # so that our listener leaves a session that is the caller's
             if connected and connected.shared.session is not self._source:
-                # The driver never completes the requests of a session that was shut down.
-                for reply in connected.in_flight.copy():
-                    driver.fail(reply, StorageError(_CLOSED))
-                disconnect(connected.shared.session)
+                connected.disconnect()
 
         if opening is not None and self._pid == os.getpid():
             yield from outcome(in_thread(lambda: release(opening)))
@@ -212,10 +246,11 @@ class Database:
                     logger.warning("this server stores no expiry after January 2038: rows end then")
                     self._caps_ttl = True
                 elif not any(connected.may_retry(cause, pause) for cause in driver.causes(error)):
+                    self._look_for_hosts(connected)
                     raise self._explained("a Cassandra request failed", error) from error
             finally:
                 connected.in_flight.discard(reply)
-            yield from sleep(pause)
+            yield from sleep(random.uniform(pause / 2, pause))
             pause *= 2
 
     def _statement(self, connected: _Connected, calls: Sequence[Call], capped: bool) -> Any:
@@ -248,6 +283,30 @@ class Database:
                 self._opening = in_thread(self._open)
             return self._opening
 
+    def _look_for_hosts(self, old: _Connected) -> None:
+        """The driver looks a name up only once, and a host may return under another address."""
+
+        def replace() -> None:
+            try:
+                with suppress(StorageError):  # the next request that fails tries again
+                    new = self._open()
+                    with self._guard:
+                        unused = new if self._closed else old
+                        if not self._closed:
+                            self._connected, self._opening = new, promise()
+                            self._opening.set_result(new)
+                    unused.disconnect()
+            finally:
+                old.is_being_replaced = False
+
+        is_ours = isinstance(self._source, CassandraCredential)
+        with self._guard:
+            is_due = is_ours and self._ready() is old and not old.is_being_replaced
+            if not is_due or old.shared.nodes_up():
+                return
+            old.is_being_replaced = True
+        in_thread(replace)
+
     def _open(self) -> _Connected:
         session, keyspace = self._source, self.keyspace
         try:
@@ -260,8 +319,9 @@ class Database:
             if keyspace is None:
                 raise StorageError("no keyspace was given, and the bundle names none")
             self.keyspace = schema.clean_name(f'"{keyspace}"', "keyspace")
-            self._connected = self._set_up(driver.SharedSession.of(session), keyspace)
-            return self._connected
+            connected = self._set_up(driver.SharedSession.of(session), keyspace)
+            self._connected = self._connected or connected
+            return connected
         except Exception as error:
             if session is not self._source:
                 disconnect(session)
@@ -289,9 +349,8 @@ class Database:
             for cql in [template.format(**names)]
             if not any(name in cql for name in missing)
         }
-        [(moment,)] = query("SELECT now() FROM system.local")
-        time_at_zero = (moment.time - ticks_at(0)) // 10 - time.monotonic_ns() // 1000
-        return _Connected(shared, prepared, time_at_zero, time.monotonic(), missing)
+        [(moment,)] = query(_NOW)
+        return _Connected(shared, prepared, _ServerClock.of(moment), time.monotonic(), missing)
 
     def _configure(self, statement: Any) -> Any:
         statement.consistency_level = self._consistency

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeAlias
 
 from cassandra import InvalidRequest, OperationTimedOut
-from cassandra.cluster import NoHostAvailable, Session
+from cassandra.cluster import EXEC_PROFILE_DEFAULT, NoHostAvailable, Session
 from cassandra.query import tuple_factory
 
 Rows: TypeAlias = list[tuple[Any, ...]]
@@ -46,6 +46,12 @@ class SharedSession:
         kept = _prepared.setdefault(cluster, {}).setdefault(fresh.query_id, fresh)
         cluster.add_prepared(kept.query_id, kept)
         return kept
+
+    @property
+    def timeout(self) -> float | None:
+        """Seconds that the driver gives a request."""
+        profile = self.session.get_execution_profile(EXEC_PROFILE_DEFAULT)
+        return profile.request_timeout  # type: ignore[no-any-return]
 
     def nodes_up(self) -> list[Any]:
         return [host for host in self.session.get_pool_state() if host.is_up]

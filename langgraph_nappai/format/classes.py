@@ -1,0 +1,191 @@
+"""Which of an application's classes are data, and finding them again by a name that was stored.
+
+A stored name is not trusted. It leads only to a class that is data, or that the caller has allowed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from enum import Enum
+from importlib.machinery import PathFinder
+from types import MemberDescriptorType
+from typing import Any
+
+from pydantic import BaseModel
+
+from langgraph_nappai.core.private import PYDANTIC_SLOTS
+
+_NOT_PLAIN = (BaseException, dict, list, set, frozenset, str, bytes, int, float)
+_PYDANTIC_1_SLOT = "__fields_set__"
+ENUM_VALUE = "_value_"
+_ABSENT = "__absent__"  # the fields that a value lacked, as after `model_construct`
+
+# A class that a function defines cannot be reached by its name.
+_stored: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
+
+
+def is_data(kind: object) -> bool:
+    """Whether it is a pydantic model, a dataclass, an enum or a named tuple."""
+    if not isinstance(kind, type):
+        return False
+    if issubclass(kind, BaseModel | Enum) or _is_named_tuple(kind) or _is_pydantic_1(kind):
+        return True
+    return dataclasses.is_dataclass(kind) and not issubclass(kind, (*_NOT_PLAIN, tuple))
+
+
+def name_of(kind: type) -> tuple[str, str]:
+    name = kind.__module__, kind.__qualname__
+    if _stored.get(name) is not kind:
+        _stored[name] = kind
+    return name
+
+
+def find(module: str, name: str) -> object:
+    """What bears this name, or None."""
+    found = _reach(module, name)
+    if is_data(found):
+        return found
+    if (module, name) not in _stored and re.search(r"[<\[]", name):
+        alike = [one for one in _classes() if (one.__module__, one.__qualname__) == (module, name)]
+        if alike:
+            _stored[module, name] = alike[-1]
+    generic = _reach(module, name.partition("[")[0])
+    return _stored.get((module, name)) or found or generic
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """The whole state of a value whose class `is_data`."""
+    if isinstance(value, Enum):
+        return {ENUM_VALUE: value.value}
+    kind: Any = type(value)
+    fields = _state(value)
+    absent = [name for name in _declared(kind) if name not in fields]
+    return fields | {_ABSENT: absent} if absent else fields
+
+
+def _state(value: Any) -> dict[str, Any]:
+    if isinstance(value, tuple):
+        return dict(value._asdict())  # type: ignore[attr-defined]
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        declared = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return declared | getattr(value, "__dict__", {})
+    if isinstance(value, BaseModel):
+        slots = {name: getattr(value, name, None) for name in PYDANTIC_SLOTS}
+        return vars(value) | {name: one for name, one in slots.items() if one is not None}
+    old_slots = (_PYDANTIC_1_SLOT, *value.__private_attributes__)
+    own = {name: getattr(value, name) for name in old_slots if hasattr(value, name)}
+    return dict(vars(value)) | own
+
+
+def as_data(fields: dict[str, Any]) -> Any:
+    """What stands for a value whose class is not to be built."""
+    return fields[ENUM_VALUE] if fields.keys() == {ENUM_VALUE} else _without_slots(fields)
+
+
+def _without_slots(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields as a constructor takes them."""
+    own = {name: one for name, one in fields.items() if not name.startswith("__")}
+    return own | (fields.get(PYDANTIC_SLOTS[0]) or {})
+
+
+def build(kind: Any, fields: dict[str, Any]) -> Any:
+    """The reverse of `fields_of`. No constructor runs, unless the class has gained a field."""
+    if issubclass(kind, Enum):
+        return kind(fields[ENUM_VALUE])
+    declared = _declared(kind)
+    if not declared.keys() <= {*fields, *fields.get(_ABSENT, ())}:
+        given = _without_slots(fields)
+        if not dataclasses.is_dataclass(kind) and not _is_named_tuple(kind):
+            return kind(**given)
+        return kind(**{name: one for name, one in given.items() if declared.get(name)})
+    if _is_named_tuple(kind):
+        return tuple.__new__(kind, [fields[name] for name in declared])
+    blank = dict.fromkeys(PYDANTIC_SLOTS) if issubclass(kind, BaseModel) else {}
+    return with_fields(object.__new__(kind), blank | fields)
+
+
+def with_fields(value: Any, fields: dict[str, Any]) -> Any:
+    """Set fields without calling a setter. One that the class has no room for is left out."""
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), fields.values())
+    kind: Any = type(value)
+    slots, attributes = _slots(kind), getattr(value, "__dict__", {})
+    for name, field in fields.items():
+        if name in slots:
+            slots[name].__set__(value, field)
+        elif name != _ABSENT:
+            attributes[name] = field
+    return value
+
+
+@functools.lru_cache(512)
+def _slots(kind: type) -> dict[str, MemberDescriptorType]:
+    members = (member for base in reversed(kind.__mro__) for member in vars(base).items())
+    return {name: one for name, one in members if isinstance(one, MemberDescriptorType)}
+
+
+@functools.lru_cache(512)
+def _declared(kind: Any) -> dict[str, bool]:
+    """The fields that its constructor sets, and whether it takes each."""
+    if _is_named_tuple(kind):
+        return dict.fromkeys(kind._fields, True)
+    if dataclasses.is_dataclass(kind):
+        missing = dataclasses.MISSING
+        return {
+            one.name: one.init
+            for one in dataclasses.fields(kind)
+            if one.init or one.default is not missing or one.default_factory is not missing
+        }
+    return dict.fromkeys(
+        kind.model_fields if issubclass(kind, BaseModel) else kind.__fields__, True
+    )
+
+
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_asdict")
+
+
+def _is_pydantic_1(kind: type) -> bool:
+    old = sys.modules.get("pydantic.v1.main")
+    return old is not None and issubclass(kind, old.BaseModel)
+
+
+def _classes() -> Iterator[type]:
+    due: list[type] = [object]
+    while due:
+        yield (kind := due.pop(0))
+        due += type.__subclasses__(kind)
+
+
+def _reach(module: str, name: str) -> object:
+    outermost, *inner = name.split(".")
+    if module not in sys.modules and _defines(module, outermost):
+        importlib.import_module(module)
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(outermost)
+    for part in inner:
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _defines(module: str, name: str) -> bool:
+    """Importing runs a module, so its source must first show that it makes such a class."""
+    top, *parts = module.split(".")
+    if not all(part.isidentifier() and part != "__main__" for part in (top, *parts)):
+        return False
+    spec = importlib.util.find_spec(top)
+    for part in parts:
+        places = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(places)) if places else None
+    read = getattr(spec and spec.loader, "get_source", None)
+    source = read(spec.name) if spec and read else None
+    name = re.escape(name)
+    definition = rf"""^\s*(class {name}\b|{name} = [\w.]+\(\s*["']{name}["'])"""
+    return bool(re.search(definition, source or "", re.MULTILINE))

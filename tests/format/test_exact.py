@@ -1,0 +1,231 @@
+"""The default serializer: what goes in comes back, and stored bytes call nothing."""
+
+import array
+import collections
+import dataclasses
+import datetime as dt
+import enum
+import ipaddress
+import pathlib
+import re
+import sys
+import types
+import uuid
+import zoneinfo
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
+
+import numpy as np
+import ormsgpack
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from langchain_core.documents import Document
+from langchain_core.messages import HumanMessage, ToolMessage
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
+from langgraph.types import Send
+
+from langgraph_nappai import ExactSerializer, InMemoryCheckpointer, StorageError
+from tests.support.graphs import thread
+
+T = TypeVar("T")
+
+
+class Colour(enum.Enum):
+    RED = (1, 2)
+
+
+class Point(NamedTuple):
+    x: Any
+    y: Any = 0
+
+
+class Animal(pydantic.BaseModel):
+    class Size(enum.IntEnum):
+        SMALL = 1
+
+    name: str = ""
+
+
+class Dog(Animal):
+    born: dt.datetime = dt.datetime(2020, 1, 1)
+
+
+class Box(pydantic.BaseModel, Generic[T]):
+    content: T
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Order:
+    lines: Any
+    total: int = dataclasses.field(init=False, default=7)
+
+
+class Money:
+    def __init__(self, cents):
+        self.cents = cents
+
+
+class Text(str):
+    pass
+
+
+VALUES = [
+    (1, (2, [3, {4}])),
+    {(1, 2): frozenset({(3,)}), 5: None},
+    collections.Counter("aab"),
+    collections.OrderedDict(b=1, a=2),
+    collections.defaultdict(list, a=[1]),
+    collections.ChainMap({"a": 1}, {"a": 2}),
+    collections.deque([1], maxlen=2),
+    [collections.UserList([1]), collections.UserDict(a=1), collections.UserString("a")],
+    [types.SimpleNamespace(a=(1,)), types.MappingProxyType({"a": 1}), array.array("h", [1])],
+    [2**70, -(2**70), Fraction(1, 3), Decimal("1.10"), 1j, -0.0, True, range(1, 9, 2)],
+    {"raw": [bytearray(b"a"), b"b"], "text": "\ud800\0é\n"},
+    dt.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=zoneinfo.ZoneInfo("Europe/Madrid")),
+    [dt.time(1, tzinfo=dt.timezone(dt.timedelta(hours=1), "CET")), dt.date(2026, 1, 2)],
+    [uuid.UUID(int=1), pathlib.PurePosixPath("a/b"), re.compile("a", re.I)],
+    ipaddress.ip_network("10.0.0.0/8"),
+    [np.arange(6).reshape(2, 3).T, np.float64(1.5)],
+    [Colour.RED, Animal.Size.SMALL, Point((1,)), Order({1: (2,)})],
+    Box[Animal](content=Dog(born="2026-01-01T00:00:00+02:00")),
+    Box.model_construct(),
+    Document("text", metadata={"at": (1, 2)}),
+    [Send("node", {"pair": (1, 2)})],
+    [HumanMessage("hi", id="1", additional_kwargs={"pair": (1, 2)})],
+    [ToolMessage("ok", id="1", tool_call_id="1", artifact={"raw": bytearray(b"a")})],
+]
+
+
+def keeper(saver):
+    builder = StateGraph(TypedDict("State", {"value": Any})).add_node("keep", lambda _: {})
+    return builder.add_edge(START, "keep").compile(saver)
+
+
+def stored(saver, value, reader=None):
+    keeper(saver).invoke({"value": value}, thread())
+    return (reader or saver).get_tuple(thread()).checkpoint["channel_values"]["value"]
+
+
+def with_serde(saver, serde):
+    """Another view of the same threads."""
+    other = InMemoryCheckpointer(serde)
+    other.threads = saver.threads
+    return other
+
+
+def test_every_kind_of_value_comes_back_from_a_graph_and_a_named_state(make_worker):
+    assert repr(stored(make_worker(), VALUES, make_worker())) == repr(VALUES)
+    make_worker().save(VALUES, "key").raise_for_status()
+    assert repr(make_worker().load("key").state) == repr(VALUES)
+
+
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: ascii(value)[:30])
+def test_each_comes_back_under_a_key_too(value):
+    for serde in (None, EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)):
+        assert repr(stored(InMemoryCheckpointer(serde), value)) == repr(value)
+
+
+leaves = st.none() | st.integers() | st.text() | st.decimals(allow_nan=False) | st.datetimes()
+trees = st.recursive(
+    leaves | st.builds(bytearray, st.binary()),
+    lambda parts: (
+        st.lists(parts)
+        | st.tuples(parts, parts)
+        | st.dictionaries(leaves, parts)
+        | parts.map(Point)
+        | st.builds(collections.deque, st.lists(parts), st.just(99))
+    ),
+)
+
+
+@given(trees)
+def test_any_nesting_comes_back(value):
+    serde = ExactSerializer()
+    assert repr(serde.loads_typed(serde.dumps_typed(value))) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "part", [Money(1), Text("a"), ValueError("a"), collections.defaultdict(lambda: 1), len]
+)
+def test_what_would_change_is_refused_by_its_path(part):
+    path = re.escape(f'["rows"][1].lines, of type {type(part).__name__}')
+    with pytest.raises(TypeError, match=path):
+        stored(InMemoryCheckpointer(), {"rows": [0, Order(part)]})
+
+
+def test_another_class_is_allowed_as_the_error_says():
+    with pytest.raises(TypeError, match=r"ExactSerializer\(allow=\[Money\]\)"):
+        stored(InMemoryCheckpointer(), Money(5))
+    saver = InMemoryCheckpointer(ExactSerializer(allow=[Money, Text]))
+    money, text = stored(saver, (Money(5), Text("a")))
+    assert (money.cents, type(text), text) == (5, Text, "a")
+    with pytest.raises(StorageError, match=r"allow=\[Money\]"):
+        with_serde(saver, None).get_tuple(thread())
+
+
+def test_a_callers_own_serializer_is_used_as_it_is_and_reads_what_the_default_stored():
+    assert stored(InMemoryCheckpointer(JsonPlusSerializer()), (1, 2)) == [1, 2]
+    saver = InMemoryCheckpointer()
+    assert stored(saver, Point((1,)), with_serde(saver, JsonPlusSerializer())) == Point((1,))
+    strict = with_serde(saver, JsonPlusSerializer(allowed_msgpack_modules=None))
+    assert stored(saver, Point(1), strict) == {"x": 1, "y": 0}
+
+
+def test_a_class_that_a_function_defines_comes_back():
+    @dataclasses.dataclass
+    class Local:
+        value: int
+
+    assert stored(InMemoryCheckpointer(), Local(1)) == Local(1)
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes the module `shop`, which has not been imported."""
+
+    def write(source):
+        (tmp_path / "shop.py").write_text(source)
+        sys.modules.pop("shop", None)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write("")
+    yield write
+    sys.modules.pop("shop", None)
+
+
+def as_ours(module, name, fields):
+    return "nappai:exact", ormsgpack.packb(["instance", module, name, fields])
+
+
+def as_langgraphs(module, name, fields):
+    call = ormsgpack.Ext(2, ormsgpack.packb([module, name, fields]))
+    return "msgpack", ormsgpack.packb({"deep": [call]})
+
+
+@pytest.mark.parametrize("form", [as_ours, as_langgraphs])
+@pytest.mark.parametrize("name", [("os", "makedirs"), ("logging", "FileHandler")])
+def test_stored_bytes_call_no_function_and_build_no_other_class(tmp_path, form, name):
+    argument = "name" if name[0] == "os" else "filename"
+    with pytest.raises(StorageError, match="not data"):
+        ExactSerializer().loads_typed(form(*name, {argument: str(tmp_path / "made")}))
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_module_is_imported_only_for_a_class_that_it_defines(module):
+    module("raise SystemExit('it ran')")
+    with pytest.raises(StorageError, match=r"shop\.Item, which is not there"):
+        ExactSerializer().loads_typed(as_ours("shop", "Item", {}))
+    module("import dataclasses\n@dataclasses.dataclass\nclass Item:\n    a: int\n    b: int = 2")
+    assert (
+        repr(ExactSerializer().loads_typed(as_ours("shop", "Item", {"a": 1}))) == "Item(a=1, b=2)"
+    )
+    found = ExactSerializer().loads_typed(as_langgraphs("shop", "Item", {"a": 1}))
+    assert repr(found["deep"]) == "[Item(a=1, b=2)]"
+    with pytest.raises(StorageError, match="does not fit"):
+        ExactSerializer().loads_typed(as_ours("shop", "Item", {"b": 1}))

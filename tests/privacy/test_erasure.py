@@ -1,0 +1,84 @@
+"""An erasure erases all or nothing, and a thread stays its first user's."""
+
+import pytest
+from langchain_core.chat_history import InMemoryChatMessageHistory
+from langgraph.types import Command
+
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, NappaiError, copy_threads
+from tests.support.graphs import echo_graph, said, say, texts, thread
+
+ANA = {"user_id": "ana"}
+
+
+@pytest.mark.parametrize("expired", [False, True])
+@pytest.mark.parametrize("wrong", ["none", "another", "foreign"])
+def test_an_erasure_without_the_right_memory_erases_nothing(
+    on_shared, make_worker, make_worker_memory, wrong, expired
+):
+    memory = make_worker_memory()
+    right = make_worker(history=memory)
+    say(echo_graph(right), "hi", thread("kept", **ANA))
+    say(echo_graph(make_worker()), "hi", thread("bare", **ANA))
+    right.prune(["kept"] * expired, strategy="delete")
+    others = {"another": on_shared.memory(), "foreign": lambda _: InMemoryChatMessageHistory()}
+    worker = make_worker(history=others.get(wrong))
+    with pytest.raises(NappaiError, match="nothing was erased"):
+        worker.delete_threads(filter=ANA)
+    with pytest.raises(NappaiError, match="history="):
+        worker.delete_thread("kept")
+    assert sorted(right.delete_threads(filter=ANA)) == ["bare", "kept"]
+    assert memory("kept").messages == []
+
+
+def test_a_thread_whose_memory_no_longer_exists_can_be_erased(on_shared, make_worker):
+    say(echo_graph(make_worker(history=on_shared.memory())), "hi")
+    assert make_worker().delete_threads(["t"], transcript_is_gone=True) == ["t"]
+    assert make_worker().get_thread("t") is None
+
+
+def test_a_thread_keeps_its_first_user_until_it_is_updated(saver):
+    graph = echo_graph(saver)
+    say(graph, "ask", thread(**ANA, stage="new"))
+    graph.invoke(Command(resume="yes"), thread(user_id="staff", stage="done"))
+    assert saver.get_thread("t").metadata == {**ANA, "stage": "done"}
+    saver.update_thread("t", {"user_id": "bo"})
+    assert (saver.delete_threads(filter=ANA), saver.delete_threads(filter={"user_id": "bo"})) == (
+        [],
+        ["t"],
+    )
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_an_id_whose_messages_are_kept_is_not_free(make_saver, foreign):
+    history = InMemoryChatMessageHistory()
+    saver = make_saver(history=(lambda _: history) if foreign else InMemoryChatMemory())
+    say(echo_graph(saver), "hi", thread(**ANA))
+    saver.prune(["t"], strategy="delete")
+    with saver.lock("t") as held:
+        assert (held.expired, held.metadata) == (saver.get_thread("t").expired, ANA) == (True, ANA)
+    assert saver.delete_threads(filter=ANA) == ["t"]
+    assert (saver.get_thread("t"), said(echo_graph(saver))) == (None, [])
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_a_backup_forgets_the_user_who_had_an_id_before(make_saver, expired):
+    live = InMemoryCheckpointer(history=InMemoryChatMemory())
+    backup = make_saver(history=(memory := InMemoryChatMemory()))
+    for user in ("ana", "bo"):
+        live.delete_thread("t")
+        say(echo_graph(live), user, thread(user_id=user))
+        live.save(user, f"{user}'s draft", thread_id="t")
+        live.prune(["t"] * expired, strategy="delete")
+        assert copy_threads(live, backup).copied == ["t"]
+    assert texts(memory("t").messages) == said(echo_graph(backup)) == ["bo", "re: bo"]
+    assert backup.list_keys(thread_id="t") == ["bo's draft"]
+    assert backup.get_thread("t").metadata == {"user_id": "bo"}
+
+
+def test_a_backup_has_the_threads_that_hold_only_named_states(saver):
+    saver.save(1, "draft", thread_id="job")
+    saver.save(1, "draft", thread_id="cleared")
+    saver.clear("draft", thread_id="cleared")
+    report = copy_threads(saver, backup := InMemoryCheckpointer())
+    assert (report.copied, report.failed) == (["job"], {})
+    assert backup.load("draft", thread_id="job").state == 1
