@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, RemoveMessage
-from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, empty_checkpoint
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, PendingWrite, empty_checkpoint
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
@@ -20,7 +21,7 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record
 from langgraph_nappai.history import rows
-from langgraph_nappai.mirror.items import is_fallback
+from langgraph_nappai.mirror.items import as_items, digest, is_fallback
 
 _ROLES = ("user", "human", "assistant", "ai", "system")
 
@@ -76,7 +77,7 @@ def added(
         parent = yield from thread.entry(ROOT, record.parent_id or "")
         batches = writes_before(record, parent) if parent else []
         yield from thread.load([batch.payload for batch in batches], codec.cipher)
-        writes = [value for *_, value in pending_writes(codec, batches, [key])]
+        writes = _with_ids(pending_writes(codec, batches, [key]))
         return None if any(map(_replaces, writes)) else replay([], writes)
     if isinstance(given, list):
         return given[length:] if only_grew or not length else None
@@ -90,7 +91,7 @@ def stored(codec: Codec, thread: Thread, record: Record | None, key: str) -> Ste
     if record and key in (record.delta_depths or ()):
         histories = yield from delta_history(codec, thread, ROOT, record, [key])
         seed, writes = histories[key].get("seed"), histories[key]["writes"]
-        return replay(_unwrapped(seed) or [], [value for *_, value in writes])
+        return replay(_unwrapped(seed) or [], _with_ids(writes))
     value = record.value(key) if record else None
     if value is None:
         return []
@@ -107,12 +108,12 @@ def with_task_writes(
     """`messages`, and those that the checkpoint's finished tasks add, as `get_state` shows them."""
     yield from thread.load([batch.payload for batch in entry.writes], codec.cipher)
     result = list(messages)
-    for *_, write in pending_writes(codec, entry.writes, [key]):
+    writes = pending_writes(codec, entry.writes, [key])
+    is_delta = entry.record and key in (entry.record.delta_depths or ())
+    for write in _with_ids(writes) if is_delta else [value for *_, value in writes]:
         new = [] if _replaces(write) else _listed(write)
         if new[: len(messages)] == messages:  # a key without a reducer is written whole
             new = new[len(messages) :]
-        if entry.record and key in (entry.record.delta_depths or ()):
-            new = list(map(_as_message, new))
         known = set(filter(None, map(id_of, result)))
         result += [item for item in new if id_of(item) not in known]
     return result
@@ -133,6 +134,30 @@ def replay(seed: list[Any], writes: list[Any]) -> list[Any]:
             else:
                 state.pop(id, None)
     return list(state.values())
+
+
+def _with_ids(writes: list[PendingWrite]) -> list[Any]:
+    """A delta channel's writes. A message without an id gets one from where it was written.
+
+    The reducer makes up another at each replay, until a snapshot keeps one.
+    """
+    counts: Counter[str] = Counter()
+
+    def with_id(given: Any, task_id: str) -> Any:
+        message = _as_message(given)
+        if not isinstance(message, BaseMessage) or message.id or task_id == private.NULL_TASK_ID:
+            return message
+        counts[task_id] += 1
+        [item] = as_items([message])
+        place = digest(f"{task_id} {counts[task_id]}").hex()
+        return message.model_copy(update={"id": f"{item.key}~{place}"})
+
+    return [
+        write
+        if _overwrite(write) is not None
+        else [with_id(one, task_id) for one in _listed(write)]
+        for task_id, _, write in writes
+    ]
 
 
 def _as_message(item: Any) -> Any:

@@ -80,7 +80,7 @@ class Mirror:
         """What `plan` needs of a put, before a node can change it."""
         channel.check(self._key, put)
         values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
-        if put.is_by_run and self._key not in versions and not has_work(values):
+        if put.is_by_run and versions and self._key not in versions and not has_work(values):
             logger.warning("history= found no %r in thread %r", self._key, thread.id)
         given = values.get(self._key, []) if self._key in put.new_versions else []
         return given.copy() if isinstance(given, list) else given

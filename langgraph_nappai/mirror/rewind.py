@@ -60,11 +60,11 @@ class Rewinder(NamedTuple):
         id = str(Rewind(branch[first].id, "", message_id))
         if first + 1 < len(branch):
             source, parent = branch[first], branch[first + 1]
-            _, added = yield from self._split(source.record, parent.record, message_id)
+            old, added = yield from self._split(source.record, parent.record, message_id)
             # A turn begins with a checkpoint that only holds its input.
             holds_input = parent.record and parent.record.value(private.INPUT_CHANNEL)
             start = branch[first + 2] if holds_input and first + 2 < len(branch) else parent
-            if not (added or start.writes):
+            if not (old is None or added or start.writes):
                 id = start.id
         return config_of(self.thread.id, ROOT, id)
 
@@ -98,9 +98,8 @@ class Rewinder(NamedTuple):
         old, added = yield from self._split(source.record, parent, rewind.message_id)
         head = (yield from as_tuple(codec, thread, ROOT, base)) if base else None
         before = yield from channel.stored(codec, thread, base and base.record, key)
-        put = channel.with_messages(
-            thread, key, before, old + added, head, bool(added) or base is source
-        )
+        is_finished = old is None or bool(added) or base is source
+        put = channel.with_messages(thread, key, before, (old or []) + added, head, is_finished)
         put.checkpoint["id"] = rewind.own_id
         put.metadata[REPLACES] = rewind.message_id
         return put._replace(parent_id=(yield from self._parent_id(base)))
@@ -123,13 +122,15 @@ class Rewinder(NamedTuple):
 
     def _split(
         self, source: Record | None, parent: Record | None, message_id: str
-    ) -> Steps[tuple[list[Any], list[Any]]]:
-        """The parent's messages, and those that `source` adds ahead of this one."""
+    ) -> Steps[tuple[list[Any] | None, list[Any]]]:
+        """The parent's messages if they serve, and those that `source` adds ahead of this one."""
         old = yield from channel.stored(self.codec, self.thread, parent, self.key)
         new = yield from channel.stored(self.codec, self.thread, source, self.key)
         known, keys = {item.key for item in as_items(old)}, [item.key for item in as_items(new)]
         if message_id not in keys:
             raise ValueError(f"thread {self.thread.id!r} has no message {message_id!r} there")
+        if any(key.startswith(NO_ID) for key in known.difference(keys)):
+            return None, new[: keys.index(message_id)]  # a snapshot has given them other ids
         return old, [new[n] for n in range(keys.index(message_id)) if keys[n] not in known]
 
     def _first_with(self, branch: list[Entry], message_id: str) -> Steps[int | None]:

@@ -8,6 +8,7 @@ the same id in a second table, with the message's place in the state, or None if
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from typing import Any
 from uuid import UUID
 
@@ -154,6 +155,11 @@ class SyncState:
         if fork:
             rest = (row for key, row in self._tracked.items() if key not in self.digests)
             switched = switch(self._tracked, fork, {row.row_id for row in rest if row.place})
+        # Only its text tells a message without an id from one on another branch.
+        for key in state.keys() - self.digests.keys():
+            row = self._tracked.get(key)
+            if row and row.replaced is not None and key.startswith(NO_ID):
+                self._tracked[f"{key} {row.row_id}"] = self._tracked.pop(key)
         self._plan(items, [key for key in self.digests if key not in state], stamp, switched)
         self.digests, self.length = state, len(state)
 
@@ -166,14 +172,17 @@ class SyncState:
     def _follow_new_ids(self, items: list[Item], state: dict[str, bytes]) -> None:
         """A message that was stored without an id keeps its row when a reducer gives it one."""
         leaving = [key for key in self.digests if key.startswith(NO_ID) and key not in state]
-        for item in reversed(items) if leaving else ():
+        arriving = defaultdict(list)
+        for item in items if leaving else ():
             if not self.has_seen(item.key):
-                name = item.key_without_id()
-                old = next((k for k in reversed(leaving) if k.partition("~")[0] == name), None)
-                if old in self._tracked:
-                    leaving.remove(old)
-                    self._tracked[item.key] = self._tracked.pop(old)
-                    self.digests[item.key] = self.digests.pop(old)
+                arriving[item.key_without_id()].append(item.key)
+        for name, new in arriving.items():
+            # Of those with one text, any that left were the first, and any that came are the last.
+            old = [key for key in leaving if key.partition("~")[0] == name][-len(new) :]
+            for was, key in zip(old, new, strict=False):
+                if was in self._tracked:
+                    self._tracked[key] = self._tracked.pop(was)
+                    self.digests[key] = self.digests.pop(was)
 
     def _is_unwritten_fallback(self, key: str) -> bool:
         """The fallback result of an unanswered tool call gets a row only when the graph goes on."""

@@ -25,7 +25,6 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_nappai import StorageError
 from langgraph_nappai.format import codec as codecs
-from langgraph_nappai.format import messages
 from langgraph_nappai.format.values import Target
 from tests.support.graphs import plain
 
@@ -182,6 +181,8 @@ def test_encrypted_data_needs_its_serializer():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_is_forked_during_a_read_collects_garbage(monkeypatch):
+    from langgraph_nappai.format import messages
+
     def fork(*_):
         assert not gc.isenabled()
         if not (pid := os.fork()):

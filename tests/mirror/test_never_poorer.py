@@ -2,19 +2,23 @@
 
 import datetime as dt
 import json
+import operator
 import time
 import uuid
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.documents import Document
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, convert_to_messages
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from langgraph_nappai.core.steps import run
-from tests.support.graphs import CHANNELS, echo_graph, said, say, texts, thread
+from tests.support.graphs import echo_graph, fold_messages, said, say, texts, thread
 
 DAY = dt.date(2026, 1, 2)
 EXTRAS = {"found": [Document("text", metadata={"on": DAY})], "id": uuid.UUID(int=1), "pair": (1, 2)}
@@ -94,27 +98,39 @@ def test_a_turn_that_a_put_without_a_parent_undoes_leaves_the_branch(make_saver)
     assert texts(say(graph, "two")["messages"]) == texts(memory("t").page()) == ONE + TWO
 
 
-@pytest.mark.parametrize("durability", ["sync", "exit"])
-@pytest.mark.parametrize("pruning", ["prune", "keep_last"])
-@pytest.mark.parametrize("edited", [0, 1, 4])
-@pytest.mark.parametrize("kind", CHANNELS)
-def test_a_turn_that_is_edited_in_a_pruned_thread_leaves_the_branch(
-    kind, edited, pruning, durability
-):
-    memory = InMemoryChatMemory()
-    saver = InMemoryCheckpointer(history=memory, keep_last=1 if pruning == "keep_last" else None)
-    graph = echo_graph(saver, kind)
-    for turn in range(5):
-        messages = say(graph, str(turn), durability=durability)["messages"]
-    saver.prune(["t"])
-    say(graph, "two", saver.config_before("t", messages[2 * edited].id), durability=durability)
-    expected = texts(messages[: 2 * edited]) + TWO
-    assert said(graph) == texts(memory("t").page()) == texts(memory("t").recent(99)) == expected
-
-
 def test_an_edit_by_a_worker_with_other_checkpoints_still_arrives():
     memory = InMemoryChatMemory()
     one, other = (echo_graph(InMemoryCheckpointer(history=memory)) for _ in range(2))
     reply = say(one, "one")["messages"][1]
     other.update_state(thread(), {"messages": [AIMessage("edited", id=reply.id)]}, "answer")
     assert said(one) == ["one", "edited"]
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("keep_last", [None, 1])
+@pytest.mark.parametrize("edited", [0, 1, 2])
+@pytest.mark.parametrize("has_ids", [True, False])
+@pytest.mark.parametrize("snapshots", [None, 3, 50])
+def test_an_edited_turn_leaves_the_branch(snapshots, has_ids, edited, keep_last, durability):
+    def update(role, text):
+        return {"messages": convert_to_messages([(role, text)]) if has_ids else [(role, text)]}
+
+    def words(messages):
+        return texts(convert_to_messages(messages))
+
+    reducer = (
+        DeltaChannel(fold_messages, snapshot_frequency=snapshots) if snapshots else operator.add
+    )
+    builder = StateGraph(TypedDict("State", {"messages": Annotated[list, reducer]}))
+    builder.add_node("reply", lambda _: update("ai", "ok")).add_edge(START, "reply")
+    history = (memory := InMemoryChatMemory())("t")
+    graph = builder.compile(saver := InMemoryCheckpointer(history=memory, keep_last=keep_last))
+    for text in "abc":
+        graph.invoke(update("user", text), thread(), durability=durability)
+    before = saver.config_before("t", history.page()[2 * edited].id)
+    graph.invoke(update("user", "x"), before, durability=durability)
+    state = graph.invoke(update("user", "y"), thread(), durability=durability)
+    expected = [text for asked in "abc"[:edited] + "xy" for text in (asked, "ok")]
+    assert (
+        words(state["messages"]) == texts(history.page()) == texts(history.recent(99)) == expected
+    )
