@@ -54,7 +54,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Run strict mypy on the package."""
-    session.install("-e", ".[agent,cli,search]", *group("types"))
+    session.install("-e", ".[agent,cli,postgres,search]", *group("types"))
     session.run("mypy")
 
 
@@ -74,13 +74,7 @@ def tests(session):
 @nox.session
 def full(session):
     """Run every variant of every test on every backend, the slow tests included."""
-    pytest(session, "--all-variants", "-m", "not trial and not postgres and not embeddings")
-
-
-@nox.session
-def postgres(session):
-    """Copy threads from LangGraph's savers on a real PostgreSQL server, which this starts."""
-    pytest(session, "-m", "postgres", "tests/transfer", "tests/cli", pins=group("postgres"))
+    pytest(session, "--all-variants", "-m", "not trial and not embeddings")
 
 
 @nox.session(tags=["neighbours"])

@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from benchmarks import cassandra, chat, concurrency, production, ram, report, shapes, sqlite, store
-from benchmarks.postgres import postgres
+from tests.support.postgres import Postgres
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
 
@@ -28,7 +28,8 @@ with contextlib.ExitStack() as stack:
 
     @functools.cache
     def postgres_server() -> str:
-        return stack.enter_context(postgres())
+        # Like the Cassandra node, it acknowledges a write before syncing it to disk.
+        return stack.enter_context(Postgres("synchronous_commit=off")).url
 
     if "ram" in arguments.only:
         ram.main(arguments.plots)

@@ -27,11 +27,14 @@ from langgraph_nappai.transfer.copier import CopyReport, acopy_threads, copy_thr
 
 __version__ = "0.2.0"
 
-# Imported on first use, so that the rest works without the driver, `sqlite3` or `langchain`.
+# Imported on first use, so that the rest works without a driver, `sqlite3` or `langchain`.
+# Those that need an extra are not in `__all__`, so that `import *` needs none.
 _LAZY = {
     "CassandraChatMemory": "backends.cassandra.chat",
     "CassandraCheckpointer": "backends.cassandra.checkpointer",
     "CassandraStore": "store.cassandra",
+    "PostgresChatMemory": "backends.postgres.chat",
+    "PostgresCheckpointer": "backends.postgres.checkpointer",
     "RecentMessagesMiddleware": "history.middleware",
     "SqliteChatMemory": "backends.sqlite.chat",
     "SqliteCheckpointer": "backends.sqlite.checkpointer",
@@ -40,10 +43,14 @@ _LAZY = {
 if TYPE_CHECKING:
     from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
     from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
+    from langgraph_nappai.backends.postgres.chat import PostgresChatMemory as PostgresChatMemory
+    from langgraph_nappai.backends.postgres.checkpointer import (
+        PostgresCheckpointer as PostgresCheckpointer,
+    )
     from langgraph_nappai.backends.sqlite.chat import SqliteChatMemory
     from langgraph_nappai.backends.sqlite.checkpointer import SqliteCheckpointer
     from langgraph_nappai.history.middleware import (
-        RecentMessagesMiddleware as RecentMessagesMiddleware,  # `import *` must not need langchain
+        RecentMessagesMiddleware as RecentMessagesMiddleware,
     )
     from langgraph_nappai.store.cassandra import CassandraStore
 else:
@@ -51,7 +58,12 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        try:
+            return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        except ImportError as error:
+            if name.startswith("Postgres"):
+                error.add_note('pip install "langgraph-nappai[postgres]"')
+            raise
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from tests.support.files import Files
+from tests.support.postgres import Postgres, Schemas, program
 from tests.support.server import HOW_TO_GET_ONE, Servers, any_server, can_launch
 from tests.support.tables import Tables, clock_off_by, scratch_keyspace
 
@@ -64,9 +65,25 @@ def on_sqlite(tmp_path_factory):
         yield files
 
 
-@pytest.fixture(params=["sqlite", "cassandra"])
+@pytest.fixture(scope="session")
+def postgres():
+    """A real server of the tests' own."""
+    if not (program("initdb") and program("pgbouncer")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install PostgreSQL and PgBouncer")
+    with Postgres("fsync=off", "max_connections=300") as server:
+        yield server
+
+
+@pytest.fixture
+def on_postgres(postgres):
+    """Makes savers and memories on new tables, and closes them afterwards."""
+    with Schemas(postgres) as schemas:
+        yield schemas
+
+
+@pytest.fixture(params=["sqlite", "postgres", "cassandra"])
 def on_shared(request):
-    """`on_sqlite`, then `on_cassandra`: each kind of storage that several processes can share."""
+    """Each kind of storage that several processes can share."""
     return request.getfixturevalue(f"on_{request.param}")
 
 
@@ -82,7 +99,7 @@ def make_worker_memory(on_shared):
     return functools.partial(on_shared.memory, f"{on_shared.prefix()}_chat")
 
 
-@pytest.fixture(params=["ram", "sqlite", "cassandra"])
+@pytest.fixture(params=["ram", "sqlite", "postgres", "cassandra"])
 def make_saver(request):
     """Makes empty checkpointers. A test that takes this runs on each kind of storage."""
     if request.param == "ram":
@@ -95,7 +112,7 @@ def saver(make_saver):
     return make_saver()
 
 
-@pytest.fixture(params=["ram_chat", "sqlite_chat", "cassandra_chat"])
+@pytest.fixture(params=["ram_chat", "sqlite_chat", "postgres_chat", "cassandra_chat"])
 def make_memory(request):
     if request.param == "ram_chat":
         return InMemoryChatMemory

@@ -86,6 +86,12 @@ def kept_for_replay(thread: Thread, ns: str, id: str) -> Steps[Entry | None]:
     return entry if is_needed else None
 
 
+def needed(entries: list[Entry]) -> list[Entry]:
+    """The visible checkpoints of a namespace, and the hidden ones that they replay."""
+    unneeded = _unneeded(entries, None)
+    return [entry for entry in entries if entry.record and entry.id not in unneeded]
+
+
 def _hide(hold: Hold, places: set[Place]) -> None:
     if places:
         # Oldest first, so that a removal which fails halfway leaves no gap.

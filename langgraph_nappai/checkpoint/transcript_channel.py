@@ -38,6 +38,13 @@ def entries_of(codec: Codec, value: Value) -> list[Any]:
     return [private.TranscriptEntry(n + 1, pairs[n][0], item) for n, item in enumerate(items)]
 
 
+def as_write(name: str, entries: list[Any], in_parent: Value | None) -> Any:
+    """A whole transcript as a saver gets it: with only the entries that the parent lacks."""
+    before = pointer(in_parent)
+    base = before.head if before and before.transcript_id == name else 0
+    return private.TranscriptWrite(name, base, len(entries), entries[base:])
+
+
 def write(
     codec: Codec,
     thread: Thread,

@@ -18,7 +18,8 @@ from langgraph_nappai.checkpoint.status import STATUSES, ThreadInfo
 from langgraph_nappai.cli import inspection, serializers
 from langgraph_nappai.cli.options import AsJson, Filters, ThreadId, parse_filters, with_storage
 from langgraph_nappai.cli.output import as_text, counted, escape, pairs, print_json, print_table
-from langgraph_nappai.cli.storage import Storage, open_sources
+from langgraph_nappai.cli.sources import open_sources
+from langgraph_nappai.cli.storage import Storage
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import retrying, run
 from langgraph_nappai.transfer.copier import CopyReport, copy_threads
@@ -49,9 +50,9 @@ def nappai(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """List, inspect, delete and copy LangGraph threads, in an SQLite file or on Cassandra.
+    """List, inspect, delete and copy LangGraph threads: in SQLite, PostgreSQL or Cassandra.
 
-    Without --sqlite, the CASSANDRA_* or ASTRA_DB_* variables say where the cluster is.
+    Without --sqlite or --postgres, the CASSANDRA_* or ASTRA_DB_* variables name the cluster.
     """
     # So these options may come before the command's name as well as after it.
     context.default_map = {str(context.invoked_subcommand): asdict(storage) | {"as_json": as_json}}
@@ -203,11 +204,12 @@ def copy(
         typer.Option(
             "--from",
             metavar="PLACE",
-            help="A file (ours or SqliteSaver's), cassandra:KEYSPACE or a postgresql:// URL.",
+            help="A file or a postgresql:// URL, ours or LangGraph's, or cassandra:KEYSPACE.",
         ),
     ] = None,
     target: Annotated[
-        str | None, typer.Option("--to", metavar="PLACE", help="A file or cassandra:KEYSPACE.")
+        str | None,
+        typer.Option("--to", metavar="PLACE", help="A file, a URL or cassandra:KEYSPACE."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -263,13 +265,11 @@ def reindex(storage: Storage, as_json: AsJson = False) -> None:
 
 @command
 def schema(storage: Storage, as_json: AsJson = False) -> None:
-    """Print the CQL that creates the tables on Cassandra. This does not connect."""
-    if storage.sqlite is not None:
-        raise ValueError("schema is for Cassandra; an SQLite file gets its tables on first use")
-    cql = storage.schema_cql()
+    """Print the statements that create the tables on a server. This does not connect."""
+    statements = storage.statements()
     if as_json:
-        return print_json(cql.split("\n\n"))
-    print(cql)
+        return print_json(statements.split("\n\n"))
+    print(statements)
 
 
 @command

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
-from urllib.parse import unquote
 
 import typer
 
 from langgraph_nappai.cli.output import escape
 from langgraph_nappai.cli.serializers import KEY
 from langgraph_nappai.core.errors import NappaiError
-
-_PASSWORDS = (
-    re.compile(r"://[^:/]*:(.+)@", re.DOTALL),
-    re.compile(r"password\s*=\s*('(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE),
-)
+from langgraph_nappai.core.secrets import without_passwords
 
 
 class _Warnings(logging.Handler):
@@ -45,16 +39,6 @@ def run(app: typer.Typer, arguments: list[str]) -> int:
         more = f" (and {warnings.count - 1:,} more warnings)" if warnings.count > 1 else ""
         _report(warnings.first + more, arguments)
     return status or int(warnings.count > 0)
-
-
-def without_passwords(text: str, arguments: list[str]) -> str:
-    """A parser that stumbles over a password quotes a part of it, so the parts are hidden too."""
-    found = [one for pattern in _PASSWORDS for given in arguments for one in pattern.findall(given)]
-    whole = {form for one in found for form in (one, unquote(one), repr(one)[1:-1])}
-    parts = {part for one in whole for part in re.split(r"[\s@:/?#&=,'\[\]]+", one) if part}
-    for secret in sorted(whole | parts, key=len, reverse=True):
-        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-    return text
 
 
 def _describe(error: Exception) -> str:

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import os
 import re
-import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import typer
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+import langgraph_nappai as nappai
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
 from langgraph_nappai.backends.sqlite.chat import SqliteChatMemory
 from langgraph_nappai.backends.sqlite.checkpointer import SqliteCheckpointer
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.secrets import without_passwords
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.history.memory import ChatMemory
-from langgraph_nappai.transfer.savers import check_columns
 
-_CHAT_TABLE = "message_store"
-_POSTGRES_URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
-_POSTGRES_PAIRS = re.compile(r"(host|hostaddr|port|dbname|user|password|service)\s*=")
+_POSTGRES = re.compile(
+    r"\s*(postgres(ql)?(\+\w+)?://|(host|hostaddr|port|dbname|user|password|service)\s*=)", re.I
+)
 _CASSANDRA = re.compile(r"\s*cassandra(?::(?:(?://)?([\w\"]*)(?:\.([\w\"]+))?)?)?\s*", re.I)
 _NOT_A_PATH = re.compile(r"://|^\s*(cassandra:|\w+\s*=)", re.IGNORECASE)
 
@@ -42,6 +41,10 @@ class Storage:
     sqlite: Annotated[
         str | None, _option(metavar="FILE", help="Use this file instead of Cassandra.")
     ] = None
+    postgres: Annotated[
+        str | None, _option(metavar="URL", help="Use this database instead of Cassandra.")
+    ] = None
+    schema: Annotated[str | None, _option(help="On PostgreSQL. Default: the role's.")] = None
     chat_sqlite: Annotated[
         str | None, _option(metavar="FILE", help="The file of the transcripts, if it is another.")
     ] = None
@@ -56,8 +59,10 @@ class Storage:
     ] = None
     messages_key: Annotated[str, _option(help="The application's, for copy.")] = "messages"
     keyspace: Annotated[str | None, _cassandra(help="Default: from the environment.")] = None
-    table_prefix: Annotated[str, _cassandra(help="Default: nappai.")] = "nappai"
-    chat_table: Annotated[str | None, _cassandra(help="Default: message_store.")] = None
+    table_prefix: Annotated[str, _option(help="Default: nappai.")] = "nappai"
+    chat_table: Annotated[str | None, _option(help="Default: that of the chat memory's class.")] = (
+        None
+    )
     cluster_kwargs: Annotated[
         str | None, _cassandra(metavar="JSON", help="Arguments for the driver.")
     ] = None
@@ -67,7 +72,14 @@ class Storage:
     key_file: Annotated[str | None, _cassandra(help="Its private key.")] = None
     server_name: Annotated[str | None, _cassandra(help="The name in their certificates.")] = None
 
+    def __post_init__(self) -> None:
+        if self.sqlite is not None and self.postgres is not None:
+            raise ValueError("give either --sqlite or --postgres")
+
     def __str__(self) -> str:
+        if self.postgres is not None:
+            tables = ".".join(filter(None, (self.schema, self.table_prefix.strip())))
+            return f"{without_passwords(self.postgres.strip(), [self.postgres])} ({tables})"
         if self.sqlite is not None:
             return str(Path(self.sqlite).expanduser().resolve())
         keyspace = self.keyspace or self._credential().keyspace or ""
@@ -77,14 +89,15 @@ class Storage:
         """The storage that `--from` or `--to` names. The other options carry over."""
         if location is None:
             return self
+        elsewhere = replace(self, sqlite=None, postgres=None, chat_sqlite=None)
+        if _POSTGRES.match(location):
+            return replace(elsewhere, postgres=location)
         if found := _CASSANDRA.fullmatch(location):
             keyspace, prefix = found[1] or self.keyspace, found[2] or self.table_prefix
-            return replace(
-                self, sqlite=None, chat_sqlite=None, keyspace=keyspace, table_prefix=prefix
-            )
+            return replace(elsewhere, keyspace=keyspace, table_prefix=prefix)
         if _NOT_A_PATH.search(location):  # not echoed, as it may hold a password
-            raise ValueError("name a file, cassandra:KEYSPACE or, with --from, a postgresql:// URL")
-        return replace(self, sqlite=location, chat_sqlite=None)
+            raise ValueError("name a file, cassandra:KEYSPACE or a postgresql:// URL")
+        return replace(elsewhere, sqlite=location)
 
     def checkpointer(self, read_only: bool = True, **options: Any) -> Checkpointer:
         options |= {
@@ -94,18 +107,19 @@ class Storage:
         }
         if self.sqlite is not None:
             return SqliteCheckpointer(self.sqlite, **options)
-        from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
-
-        return CassandraCheckpointer(table_prefix=self.table_prefix, **self._cluster(), **options)
+        options["table_prefix"] = self.table_prefix
+        if self.postgres is not None:
+            return nappai.PostgresCheckpointer(self.postgres, self.schema, **options)
+        return nappai.CassandraCheckpointer(**self._cluster(), **options)
 
     def memory(self, read_only: bool = True, **options: Any) -> ChatMemory:
         options |= {"ttl": self.chat_ttl, "_read_only": read_only}
         if (file := self._chat_file()) is not None:
             return SqliteChatMemory(file, **options)
-        from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
-
-        options["table_name"] = self.chat_table or _CHAT_TABLE
-        return CassandraChatMemory(**self._cluster(), **options)
+        options |= self._chat_table()
+        if self.postgres is not None:
+            return nappai.PostgresChatMemory(self.postgres, self.schema, **options)
+        return nappai.CassandraChatMemory(**self._cluster(), **options)
 
     def has_checkpoints(self) -> bool:
         with self.checkpointer() as saver:
@@ -143,20 +157,27 @@ class Storage:
             )
             yield stack.enter_context(saver), memory
 
-    def schema_cql(self) -> str:
-        """Only the keyspace is needed, so a credential that is never used stands in."""
-        from langgraph_nappai.backends.cassandra.chat import CassandraChatMemory
-        from langgraph_nappai.backends.cassandra.checkpointer import CassandraCheckpointer
-
+    def statements(self) -> str:
+        """Those that create the tables. Where no credential is given, an unused one stands in."""
+        if self.sqlite is not None:
+            raise ValueError("schema is for a server; an SQLite file gets its tables on first use")
+        if self.postgres is not None:
+            place = self.postgres, self.schema
+            tables = nappai.PostgresCheckpointer(*place, self.table_prefix).schema_sql()
+            chat = nappai.PostgresChatMemory(*place, **self._chat_table()).schema_sql()
+            return f"{tables}\n\n{chat}"
         keyspace = self.keyspace or os.environ.get("CASSANDRA_KEYSPACE")
         unused = CassandraCredential(
             "unused.invalid", keyspace=keyspace or os.environ.get("ASTRA_DB_KEYSPACE")
         )
         if unused.keyspace is None:
             raise ValueError("give --keyspace, or set CASSANDRA_KEYSPACE")
-        saver = CassandraCheckpointer(unused, table_prefix=self.table_prefix)
-        memory = CassandraChatMemory(unused, table_name=self.chat_table or _CHAT_TABLE)
+        saver = nappai.CassandraCheckpointer(unused, table_prefix=self.table_prefix)
+        memory = nappai.CassandraChatMemory(unused, **self._chat_table())
         return f"{saver.schema_cql()}\n\n{memory.schema_cql()}"
+
+    def _chat_table(self) -> dict[str, Any]:
+        return {"table_name": self.chat_table} if self.chat_table else {}
 
     def _chat_file(self) -> str | None:
         return self.sqlite if self.chat_sqlite is None else self.chat_sqlite
@@ -166,74 +187,10 @@ class Storage:
         try:
             return CassandraCredential.from_env(**{name: getattr(self, name) for name in names})
         except ValueError as error:
-            raise ValueError(f"without --sqlite FILE this uses Cassandra: {error}") from None
+            raise ValueError(
+                f"without --sqlite FILE or --postgres URL this uses Cassandra: {error}"
+            ) from None
 
     def _cluster(self) -> dict[str, Any]:
         given = {"keyspace": self.keyspace, "cluster_kwargs": self.cluster_kwargs}
         return {"connection": self._credential(), **given}
-
-
-class Source(NamedTuple):
-    saver: BaseCheckpointSaver[Any]
-    thread_ids: list[str] | None = None  # if only these of its threads count
-
-
-@contextmanager
-def open_sources(
-    storage: Storage, location: str | None, serde: SerializerProtocol, target: Storage
-) -> Iterator[list[Source]]:
-    """One of our checkpointers, one of LangGraph's savers or, where a place has both, the two."""
-    text = (location or "").strip()
-    if _POSTGRES_URL.match(text) or _POSTGRES_PAIRS.match(text):
-        with _postgres(_POSTGRES_URL.sub("postgresql://", text), serde) as saver:
-            yield [Source(saver)]
-        return
-    storage = storage.at(location)
-    is_target = str(storage) == str(target)
-    with ExitStack() as stack:
-        sources, left = [], None
-        if storage.sqlite is None or storage.has_checkpoints():
-            ours, _ = stack.enter_context(storage.open(serde, transcripts=True))
-            left = run(ours.threads.backend.left_by_other_saver())
-            sources = [] if is_target else [Source(ours)]
-            if is_target and not run(ours.threads.backend.other_savers_tables()):
-                raise ValueError(f"the source and the target are both {target}")
-        if left != []:
-            stock = stack.enter_context(_langgraph_sqlite(Path(str(storage)), serde))
-            sources.append(Source(stock, left))
-        yield sources
-
-
-@contextmanager
-def _postgres(url: str, serde: SerializerProtocol) -> Iterator[BaseCheckpointSaver[Any]]:
-    try:
-        from langgraph.checkpoint.postgres import PostgresSaver
-    except ImportError:
-        raise NappaiError(
-            'first pip install langgraph-checkpoint-postgres "psycopg[binary]"'
-        ) from None
-    with PostgresSaver.from_conn_string(url) as saver:
-        saver.serde = serde
-        yield saver
-
-
-@contextmanager
-def _langgraph_sqlite(file: Path, serde: SerializerProtocol) -> Iterator[BaseCheckpointSaver[Any]]:
-    with closing(
-        sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, check_same_thread=False)
-    ) as db:
-        columns = db.execute("SELECT name FROM pragma_table_info('checkpoints')").fetchall()
-        if not columns:
-            raise StorageError(f"{file} has no tables of a checkpointer")
-        check_columns(columns)
-        try:
-            from langgraph.checkpoint.sqlite import SqliteSaver
-        except ImportError:
-            raise NappaiError("first pip install langgraph-checkpoint-sqlite") from None
-        # The saver switches a file to WAL mode, which would fail on one that is opened read-only.
-        db.set_authorizer(
-            lambda _, name, *__: (
-                sqlite3.SQLITE_IGNORE if name == "journal_mode" else sqlite3.SQLITE_OK
-            )
-        )
-        yield SqliteSaver(db, serde=serde)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import unquote
 
 MASK = "***"
 _SECRET = re.compile(
@@ -14,6 +15,10 @@ _SECRET = re.compile(
     | PRIVATE\ KEY----- (?P<private_key> [^-]+ )
     """,
     re.IGNORECASE | re.VERBOSE,
+)
+_PASSWORDS = (
+    re.compile(r"://[^:/]*:(.+)@", re.DOTALL),
+    re.compile(r"password\s*=\s*('(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE),
 )
 
 
@@ -27,3 +32,13 @@ def masked(text: str) -> str:
         return text[found.start() : start] + MASK + text[end : found.end()]
 
     return _SECRET.sub(mask, text)
+
+
+def without_passwords(text: str, arguments: list[str]) -> str:
+    """A parser that stumbles over a password quotes a part of it, so the parts are hidden too."""
+    found = [one for pattern in _PASSWORDS for given in arguments for one in pattern.findall(given)]
+    whole = {form for one in found for form in (one, unquote(one), repr(one)[1:-1])}
+    parts = {part for one in whole for part in re.split(r"[\s@:/?#&=,'\[\]]+", one) if part}
+    for secret in sorted(whole | parts, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
+    return text

@@ -208,7 +208,7 @@ class Mirror:
     def _recognize_format_1(self, hold: Hold) -> Steps[None]:
         """It knew a memory by its table's name, which another keyspace's may have too."""
         mirror, (name, position, _) = hold.thread.transcript, noted(hold.thread.header)
-        if self.memory and name == self.memory.backend.name != mirror.memory:
+        if self.memory and name and name == self.memory.backend.name != mirror.memory:
             _, _, last_write = yield from mirror.transcript.load()
             if last_write:  # it has the session, or has cleared it, so it is the memory meant
                 mirror.save_position(hold, position)

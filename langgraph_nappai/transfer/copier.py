@@ -16,6 +16,7 @@ from langgraph_nappai.core.errors import NappaiError
 from langgraph_nappai.core.steps import Steps, together, twins
 from langgraph_nappai.format.serializer import encrypts
 from langgraph_nappai.transfer import states
+from langgraph_nappai.transfer.exporting import Export
 from langgraph_nappai.transfer.savers import SaverReader, reader_of
 from langgraph_nappai.transfer.thread import ThreadCopy
 from langgraph_nappai.transfer.transcripts import memory_of, session_ids
@@ -40,11 +41,11 @@ class CopyReport:
 
 def _copy_threads(
     source: BaseCheckpointSaver[Any],
-    target: Checkpointer,
+    target: BaseCheckpointSaver[Any],
     thread_ids: Iterable[inputs.Id] | None = None,
     progress: Callable[[str, int, int | None], object] | None = None,
 ) -> Steps[CopyReport]:
-    """Copy threads from any saver into one of ours. `acopy_threads` is the async form.
+    """Copy threads from any saver into one of ours, or back. `acopy_threads` is the async form.
 
     Run again, it finishes what was cut short.
     Between two of ours it also copies named states, thread metadata and transcripts. A thread
@@ -52,7 +53,7 @@ def _copy_threads(
 
     Args:
         source: Any LangGraph saver. It is only read.
-        target: A checkpointer of this package. Its `serde` encodes and encrypts the copy.
+        target: Any saver, if the source is one of ours. Its `serde` encodes and encrypts the copy.
         thread_ids: The threads to copy. By default all, and the shared named states too.
         progress: Called after each thread with its id, the number done and the total.
     """
@@ -64,34 +65,43 @@ def _copy_threads(
         names = yield from _all_ids(origin, target)
     else:
         names = inputs.identifiers(thread_ids, "thread_ids")
-    if memory_of(source) and not memory_of(target):
+    if memory_of(source) and isinstance(target, Checkpointer) and not memory_of(target):
         logger.warning("transcripts are not copied: the target has no chat memory as history=")
     report, names = CopyReport(), list(dict.fromkeys(names))
     for done, name in enumerate(names, 1):
         try:
-            changed = yield from ThreadCopy(origin, target, name).run()
+            changed = yield from _copy_one(origin, target, name)
         except Exception as error:
             report.failed[name] = _reason(error)
         else:
             (report.copied if changed else report.skipped).append(name)
         if progress:
             progress(name, done, len(names))
-    if thread_ids is None and isinstance(source, Checkpointer):
+    if thread_ids is None and isinstance(source, Checkpointer) and isinstance(target, Checkpointer):
         yield from _copy_shared_states(source, target, report)
     return report
+
+
+def _copy_one(
+    source: Checkpointer | SaverReader, target: BaseCheckpointSaver[Any], id: str
+) -> Steps[bool]:
+    if isinstance(target, Checkpointer):
+        return ThreadCopy(source, target, id).run()
+    assert isinstance(source, Checkpointer)
+    return Export(source, target, id).run()
 
 
 def _check(source: object, target: object, progress: object) -> None:
     if not isinstance(source, BaseCheckpointSaver):
         raise TypeError(f"source must be a LangGraph saver, not {type(source).__name__}")
-    if not isinstance(target, Checkpointer):
-        raise TypeError(
-            f"target must be a langgraph_nappai checkpointer, not {type(target).__name__}"
-        )
-    if isinstance(source, Checkpointer) and source.threads is target.threads:
+    if not isinstance(target, BaseCheckpointSaver):
+        raise TypeError(f"target must be a LangGraph saver, not {type(target).__name__}")
+    if not (isinstance(source, Checkpointer) or isinstance(target, Checkpointer)):
+        raise TypeError("the source or the target must be a langgraph_nappai checkpointer")
+    if getattr(source, "threads", source) is getattr(target, "threads", target):
         raise ValueError("source and target are the same checkpointer")
     old, new = memory_of(source), memory_of(target)
-    is_bare = not target.has_own_serde
+    is_bare = not getattr(target, "has_own_serde", target.serde is not BaseCheckpointSaver.serde)
     exposes_messages = old and old.keys.encrypts and new and not new.keys.serdes
     if is_bare and (encrypts(source.serde) or exposes_messages):
         raise ValueError(
@@ -102,11 +112,16 @@ def _check(source: object, target: object, progress: object) -> None:
         raise TypeError(f"progress must be a function, not {type(progress).__name__}")
 
 
-def _all_ids(source: Checkpointer | SaverReader, target: Checkpointer) -> Steps[list[str]]:
+def _all_ids(source: Checkpointer | SaverReader, target: object) -> Steps[list[str]]:
     """All are taken at the start, as a thread that is written meanwhile moves up the list."""
     if isinstance(source, SaverReader):
         return (yield from source.thread_ids())
     names = (yield from all_thread_ids(source.threads.turns))[::-1]
+    if not isinstance(target, Checkpointer):
+        threads = yield from together(source.threads.backend.read_header(name) for name in names)
+        return [
+            name for name, one in zip(names, threads, strict=True) if one.status or one.is_legacy
+        ]
     if (memory := memory_of(source)) and memory_of(target):
         names += yield from session_ids(memory)
     backend = source.threads.backend

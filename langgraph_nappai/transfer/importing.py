@@ -94,14 +94,8 @@ def _as_put(
     for name, ref in values.items():
         if isinstance(ref, transcript_channel.TYPES):
             whole = yield from reader.transcript(found.config, ref)
-            before = transcript_channel.pointer(
-                parent and parent.record and parent.record.value(name)
-            )
-            base = before.head if before and before.transcript_id == whole.transcript_id else 0
-            added = whole.entries[base:]
-            values[name] = private.TranscriptWrite(
-                whole.transcript_id, base, base + len(added), added
-            )
+            before = parent and parent.record and parent.record.value(name)
+            values[name] = transcript_channel.as_write(whole.transcript_id, whole.entries, before)
     # Other savers copy the scalars of `configurable` into the metadata, secrets included.
     scalars = {k: v for k, v in found.metadata.items() if isinstance(v, str | int | float)}
     offered = rules.offered({"configurable": scalars})

@@ -43,7 +43,7 @@ def check_columns(columns: Rows) -> None:
         )
 
 
-def _either(blocking: Callable[[], T], awaiting: Callable[[], Awaitable[T]]) -> Steps[T]:
+def either(blocking: Callable[[], T], awaiting: Callable[[], Awaitable[T]]) -> Steps[T]:
     async def prefer_awaiting() -> T:
         try:
             return await awaiting()
@@ -81,10 +81,10 @@ class SaverReader:
 
     def checkpoint(self, thread_id: str, place: Place) -> Steps[CheckpointTuple | None]:
         saver, config = self._saver, self._config(thread_id, place)
-        return _either(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config))
+        return either(lambda: saver.get_tuple(config), lambda: saver.aget_tuple(config))
 
     def transcript(self, config: RunnableConfig, ref: Any) -> Steps[Any]:
-        return _either(
+        return either(
             lambda: self._saver.get_transcript(config=config, ref=ref),
             lambda: self._saver.aget_transcript(config=config, ref=ref),
         )
@@ -103,7 +103,7 @@ class SaverReader:
             listed = self._saver.alist(config)
             return list({key(one.config["configurable"]) async for one in listed})
 
-        return _either(blocking, awaiting)
+        return either(blocking, awaiting)
 
 
 class _RamReader(SaverReader):

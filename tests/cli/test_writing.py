@@ -137,13 +137,11 @@ def test_an_import_keeps_langgraphs_own_objects(nappai, file, shape):
         assert everything(saver) == expected != {}
 
 
-@pytest.mark.postgres
-def test_copy_from_postgres(nappai, file):
+def test_copy_from_postgres(nappai, file, postgres):
     from langgraph.checkpoint.postgres import PostgresSaver
 
-    from benchmarks.postgres import postgres
-
-    with postgres() as address, PostgresSaver.from_conn_string(address) as saver:
+    address = postgres.new_database()
+    with PostgresSaver.from_conn_string(address) as saver:
         assert "checkpoints" in nappai("copy", "--from", address, "--to", file).error
         saver.setup()
         say(support_graph(saver), "waits", "refund", user_id="ana")

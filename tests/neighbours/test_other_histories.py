@@ -9,10 +9,10 @@ from langchain_community import chat_message_histories as community
 from langchain_core.messages import RemoveMessage
 from langchain_postgres import PostgresChatMessageHistory
 
-from benchmarks.postgres import postgres
 from langgraph_nappai import InMemoryCheckpointer
 from tests.support.graphs import texts, thread
 from tests.support.model import Shop, approval
+from tests.support.postgres import Postgres
 from tests.support.programs import listening
 from tests.support.server import free_port
 
@@ -30,8 +30,8 @@ def redis_url(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def postgres_url():
-    with postgres() as url:
-        yield url
+    with Postgres() as server:
+        yield server.url
 
 
 @pytest.fixture(params=["redis", "postgres", "community postgres"])

@@ -66,8 +66,8 @@ def intercepting(target, handle):
     """
 
     def around(write):
-        def steps(*arguments):
-            return handle(lambda: run(write(*arguments)))
+        def steps(*arguments, **options):
+            return handle(lambda: run(write(*arguments, **options)))
             yield
 
         return steps
@@ -85,7 +85,7 @@ def intercepting(target, handle):
     if isinstance(target, InMemoryCheckpointer):
         return replacing(target.threads.backend, "hold", around_hold)
     storage = target.threads.backend.database if hasattr(target, "threads") else target.backend
-    return replacing(storage, "write", around)
+    return replacing(storage, "transact" if hasattr(storage, "transact") else "write", around)
 
 
 @contextlib.contextmanager

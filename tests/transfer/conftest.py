@@ -1,6 +1,5 @@
 """The savers that threads are copied from."""
 
-import itertools
 from pathlib import Path
 
 import pytest
@@ -9,27 +8,12 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from langgraph_nappai import InMemoryCheckpointer
 
-_numbers = itertools.count()
-POSTGRES = pytest.param("PostgresSaver", marks=pytest.mark.postgres)
 ON_CASSANDRA = "test_a_backup_restores_all_of_a_deleted_thread[cassandra-cassandra_chat]"
 
 
-@pytest.fixture(scope="session")
-def postgres_server():
-    from benchmarks.postgres import postgres
-
-    with postgres() as address:
-        yield address
-
-
 @pytest.fixture
-def postgres_database(postgres_server):
-    import psycopg
-
-    name = f"copy_{next(_numbers)}"
-    with psycopg.connect(postgres_server, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {name}")
-    return f"{postgres_server} dbname={name}"
+def postgres_database(postgres):
+    return postgres.new_database()
 
 
 def open_saver(kind, request, tmp_path):
@@ -46,13 +30,13 @@ def open_saver(kind, request, tmp_path):
         yield InMemorySaver() if kind == "InMemorySaver" else InMemoryCheckpointer()
 
 
-@pytest.fixture(params=["InMemorySaver", "SqliteSaver", POSTGRES])
+@pytest.fixture(params=["InMemorySaver", "SqliteSaver", "PostgresSaver"])
 def theirs(request, tmp_path):
     """Each of LangGraph's own savers."""
     yield from open_saver(request.param, request, tmp_path)
 
 
-@pytest.fixture(params=["ours", "InMemorySaver", "SqliteSaver", POSTGRES])
+@pytest.fixture(params=["ours", "InMemorySaver", "SqliteSaver", "PostgresSaver"])
 def source(request, tmp_path):
     """LangGraph's savers, and one of ours."""
     yield from open_saver(request.param, request, tmp_path)

@@ -254,7 +254,7 @@ async def test_the_async_twin_reads_a_blocking_saver(theirs):
     assert everything(target) == everything(theirs) != {}
 
 
-@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 async def test_an_async_saver_needs_the_async_twin(kind, request):
     opening = AsyncSqliteSaver.from_conn_string(":memory:")
     if kind == "postgres":

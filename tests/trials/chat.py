@@ -20,6 +20,8 @@ from langgraph_nappai import (
     CassandraChatMemory,
     CassandraCheckpointer,
     CassandraCredential,
+    PostgresChatMemory,
+    PostgresCheckpointer,
     SqliteChatMemory,
     SqliteCheckpointer,
 )
@@ -96,10 +98,12 @@ def build(saver, name):
 def connected(with_history=True):
     """A checkpointer and its chat memory, with the settings that docs/production.md recommends.
 
-    They are in the file that NAPPAI_TRIAL_FILE names, or else on Cassandra.
+    They are in the file that NAPPAI_TRIAL_FILE names, at NAPPAI_TRIAL_URL, or else on Cassandra.
     """
     if place := os.environ.get("NAPPAI_TRIAL_FILE"):
         make_memory, make_saver = SqliteChatMemory, SqliteCheckpointer
+    elif place := os.environ.get("NAPPAI_TRIAL_URL"):
+        make_memory, make_saver = PostgresChatMemory, PostgresCheckpointer
     else:
         place = CassandraCredential.from_env()
         make_memory, make_saver = CassandraChatMemory, CassandraCheckpointer

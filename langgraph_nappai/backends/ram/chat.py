@@ -104,9 +104,11 @@ class RamChatBackend(ChatBackend):
 
     def write(self, session: str, change: Change) -> Steps[None]:
         with self._guard:
-            still_there = [row for row in change.edited if self._rows.get(session, row.id)]
-            for row in (*change.added, *still_there):
+            for row in change.added:
                 self._rows.put(session, row)
+            for row in change.edited:
+                if self._rows.get(session, row.id):
+                    self._rows.put(session, row)
             for mark in (*change.marks, *change.by_id):
                 self._marks.put(session, mark)
         return DONE

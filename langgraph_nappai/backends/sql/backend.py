@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+from langgraph_nappai.backends.sql.connection import Connection
 from langgraph_nappai.backends.sql.statements import (
     IMPORTED,
     NO_CHECKPOINTS,
@@ -25,23 +26,6 @@ from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import UnreadableError
 from langgraph_nappai.core.steps import Steps, ready
 from langgraph_nappai.format.records import Label
-
-
-class Connection(Protocol):
-    @property
-    def location(self) -> str:
-        """As `nappai copy` takes it, without any secret."""
-
-    def query(self, sql: str, *values: object) -> Steps[list[Any]]: ...
-
-    def transact(
-        self, statements: Sequence[Statement], condition: Statement | None, removes: bool
-    ) -> Steps[bool]:
-        """Do all or nothing: nothing if `condition` changes no row. Say which it was."""
-
-    def has_tables(self) -> Steps[bool]: ...
-
-    def close(self) -> Steps[None]: ...
 
 
 class SqlBackend(StoredBackend):
@@ -84,7 +68,7 @@ class SqlBackend(StoredBackend):
         if not thread.header.is_legacy:  # whose scopes have no labels yet
             statements.append((sql.unlist_scopes, [owner]))
         statements.append((sql.list_scopes, [owner]))
-        yield from self.database.transact(statements, (sql.is_listed, [owner]), False)
+        yield from self.database.transact(statements, (sql.is_listed, [owner]), key=owner)
 
     def find(
         self, search: ThreadSearch, before: Position | None, limit: int
@@ -170,14 +154,14 @@ class SqlBackend(StoredBackend):
         statements = [*self.statements(owner, changes)]
         if isinstance(hold, SqlHold):
             return (yield from hold.transact(statements, removes=True))
-        yield from self.database.transact(statements, None, True)
+        yield from self.database.transact(statements, key=owner, removes=True)
 
     def _read_index(self, name: str) -> Steps[list[tuple[str, str]]]:
         return self.database.query(self.sql.read_index, name)
 
     def _write_keys(self, keys: Iterable[str]) -> Steps[None]:
-        entries = [(self.sql.put_entry, (COMPLETE, "", key)) for key in keys]
-        yield from self.database.transact(entries, None, False)
+        entries = [(self.sql.put_entry, (COMPLETE, "", key)) for key in sorted(keys)]
+        yield from self.database.transact(entries)
 
     def _has_threads(self) -> Steps[bool]:
         return bool((yield from self.database.query(self.sql.any_thread)))
@@ -186,13 +170,31 @@ class SqlBackend(StoredBackend):
 class SqlHold(StoredHold):
     _backend: SqlBackend
 
-    def transact(self, statements: Sequence[Statement], removes: bool = False) -> Steps[None]:
-        """This also renews the claim."""
+    def transact(
+        self, statements: Sequence[Statement], removes: bool = False, last: Commit | None = None
+    ) -> Steps[None]:
+        """This also renews the claim, unless it is the `last` commit, which gives that up."""
         claim, backend = self._own_claim(), self._backend
         values = (claim.note, claim.life, self._owner, self._id)
         renewal = backend.sql.renew_claim, values
-        if not (yield from backend.database.transact(statements, renewal, removes)):
-            raise self._lost((yield from self._read_header()))
+        storing = backend.database.transact(statements, renewal, key=self._owner, removes=removes)
+        if not (yield from storing):
+            found = yield from self._read_header()
+            # A connection may break just as a commit lands, which is then sent again.
+            if not (last and (found.header, found.ledger.holder) == (last.header, self._tag)):
+                raise self._lost(found)
+
+    def _fitted(self, row: Put) -> Put:
+        key, longest = (
+            self._owner + row.section + row.id + row.part,
+            self._backend.database.longest_key,
+        )
+        if 4 * len(key) > longest and (size := len(key.encode())) > longest:
+            raise ValueError(
+                f"thread_id, checkpoint_ns and checkpoint_id have {size:,} bytes together, "
+                f"the limit is {longest:,}"
+            )
+        return Put(row.section, row.id, row.part, None, row.body)
 
     def _write_claim(self, claim: Change) -> Steps[None]:
         return self._write([claim])
@@ -237,7 +239,7 @@ class SqlHold(StoredHold):
         statements += [(sql.delete_entry, (run_name(id), thread.id)) for id in commit.ended_runs]
         statements += [(sql.put_entry, (run_name(id), thread.id, "")) for id in commit.new_runs]
         removes = commit.clears or any(isinstance(one, Delete) for one in commit.changes)
-        yield from self.transact(statements, removes)
+        yield from self.transact(statements, removes, commit if releasing else None)
         self._note_rows([*header_rows, *labels])
         return commit.ledger
 
@@ -272,4 +274,4 @@ class SqlHold(StoredHold):
 
     def _write(self, changes: list[Change]) -> Steps[None]:
         statements = [*self._backend.statements(self._owner, changes)]
-        yield from self._backend.database.transact(statements, None, False)
+        yield from self._backend.database.transact(statements)

@@ -37,7 +37,7 @@ _THREADS_SWEPT_AT_ONCE = 100
 
 class Dialect(NamedTuple):
     now: str  # an expression for the seconds since 1970
-    prefix: str  # of the names of the tables
+    tables: Sequence[str]  # of rows, of the index, and of the listing
     stock_saver: str  # the class of LangGraph's that may have tables in the same place
     stock_tables: str  # a query for the names of those, the table of checkpoints first
 
@@ -45,7 +45,7 @@ class Dialect(NamedTuple):
 class Statements:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect, now = dialect, dialect.now
-        rows, index, listing = (f"{dialect.prefix}_{t}" for t in ("rows", "index", "listing"))
+        rows, index, listing = dialect.tables
         expiry, live = f"{now} + nullif(?, 0)", f"(expires IS NULL OR expires > {now})"
         root = f"section = '{CHECKPOINTS}'"
         in_header = f"{root} AND id = '{HEADER}'"

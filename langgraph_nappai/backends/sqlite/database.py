@@ -19,7 +19,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from langgraph_nappai.backends.sql.statements import SWEPT_AT_ONCE, Statement
+from langgraph_nappai.backends.sql.statements import Statement
 from langgraph_nappai.core.errors import StorageError, check_format
 from langgraph_nappai.core.steps import Steps, Wait
 
@@ -49,8 +49,8 @@ class Schema(NamedTuple):
     name: str
     version: int
     tables: Mapping[str, str]  # the columns and keys of each, apart from `expires`
+    sweep: Sequence[str]  # removes what has expired by `:now`
     indexes: tuple[str, ...] = ()
-    sweep: tuple[str, ...] = ()  # removes what has expired by `:now`; by default, row by row
     fill: tuple[str, ...] = ()  # fills the new tables from those of the version before
     retire: tuple[str, ...] = ()  # then drops what only that version used
 
@@ -86,6 +86,9 @@ class _LogLock:
 
 
 class Database:
+    role = "local"
+    longest_key = 10**9
+
     def __init__(self, path: FilePath, schema: Schema, read_only: bool) -> None:
         if isinstance(path, sqlite3.Connection):
             raise TypeError("path must be a file's path, such as 'agent.db', not a connection")
@@ -94,6 +97,7 @@ class Database:
         if str(path).strip() in ("", ":memory:"):
             raise ValueError(f"path must name a file, not {path!r}; the InMemory classes need none")
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.location = shlex.quote(str(self.path))
         self._schema = schema
         self._read_only = read_only
         self._connection: sqlite3.Connection | None = None
@@ -106,9 +110,14 @@ class Database:
         with _registry_guard:
             _databases.add(self)
 
-    @property
-    def location(self) -> str:
-        return shlex.quote(str(self.path))
+    def describe(self, table: str) -> str:
+        return str(self.path)
+
+    def identity(self) -> Steps[str]:
+        [(id,)] = yield from self.query(
+            "SELECT id FROM nappai_schema WHERE name = ?", self._schema.name
+        )
+        return f"sqlite:{id}"
 
     def query(self, sql: str, *values: object) -> Steps[list[Any]]:
         return self._call(lambda: self._retry(lambda db: db.execute(sql, values).fetchall()))
@@ -119,7 +128,12 @@ class Database:
         return bool(file)
 
     def transact(
-        self, statements: Sequence[Statement], condition: Statement | None, removes: bool
+        self,
+        statements: Sequence[Statement],
+        condition: Statement | None = None,
+        *,
+        key: str | None = None,
+        removes: bool = False,
     ) -> Steps[bool]:
         def work(db: sqlite3.Connection) -> bool:
             if condition and not db.execute(*condition).rowcount:
@@ -267,11 +281,7 @@ class Database:
 
     def _sweep(self, db: sqlite3.Connection) -> bool:
         """Remove what has expired, and say whether there was any."""
-        statements = self._schema.sweep or [
-            f"DELETE FROM {table} WHERE rowid IN "
-            f"(SELECT rowid FROM {table} WHERE expires <= :now LIMIT {SWEPT_AT_ONCE})"
-            for table in self._schema.tables
-        ]
+        statements = self._schema.sweep
         [(now,)] = db.execute(f"SELECT {NOW}")
         most = max(db.execute(statement, {"now": now}).rowcount for statement in statements)
         if most < _FEW_ROWS:

@@ -10,7 +10,6 @@ _STOCK_TABLES = (
     "AND sql LIKE '%thread_id%' AND (sql LIKE '%checkpoint_id%' OR sql LIKE '%thread_ts%') "
     "ORDER BY name"
 )
-STATEMENTS = Statements(Dialect(NOW, "nappai", "SqliteSaver", _STOCK_TABLES))
 
 _TABLES = {
     "nappai_rows": "at INTEGER, owner TEXT, section TEXT, id TEXT, part TEXT, note TEXT, "
@@ -23,6 +22,7 @@ _TABLES = {
 _INDEXES = (
     "CREATE INDEX IF NOT EXISTS nappai_listing_order "
     "ON nappai_listing (scope, status, stamp, owner)",
+    "CREATE INDEX IF NOT EXISTS nappai_index_thread ON nappai_index (thread_id)",
 )
 # Version 1 had a table of threads, and in its index an entry named "@scope:status" for each.
 _STATUS = (
@@ -51,6 +51,7 @@ _RETIRE_VERSION_1 = (
     "DROP TABLE nappai_leases",
     "DELETE FROM nappai_index WHERE name NOT LIKE 'run:%' AND name != 'complete:keys'",
 )
+STATEMENTS = Statements(Dialect(NOW, [*_TABLES], "SqliteSaver", _STOCK_TABLES))
 SCHEMA = Schema(
     name="checkpoints",
     version=2,

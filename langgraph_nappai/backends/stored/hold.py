@@ -92,6 +92,10 @@ class StoredHold(ClaimedHold):
     def _verify(self, has_just_sent: bool) -> Steps[None]:
         """Raise if the thread has been lost."""
 
+    @abstractmethod
+    def _fitted(self, row: Put) -> Put:
+        """Refuse a row that storage would. Only storage that takes late writes needs its tag."""
+
     def take(self, timeout: float | None, gives_way: bool) -> Steps[None]:
         yield from super().take(timeout, gives_way)
         thread = self.thread
@@ -398,10 +402,6 @@ class StoredHold(ClaimedHold):
         for name, body in parts.items():
             part = (thread or self.thread).part(name)
             yield self._fitted(Put(CHECKPOINTS + ns, entry.id, part, tag, body))
-
-    def _fitted(self, row: Put) -> Put:
-        """Storage that can refuse a late write has no use for the holder's tag."""
-        return row._replace(note=None)
 
     def _chunks(
         self, entries: Iterable[Entry], stored: dict[Branch, int], cipher: Cipher

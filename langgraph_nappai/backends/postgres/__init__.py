@@ -1,0 +1,1 @@
+"""Checkpoints and transcripts on PostgreSQL."""

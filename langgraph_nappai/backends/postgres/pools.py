@@ -1,0 +1,206 @@
+"""Running statements on a pool: one that we open, or the caller's, blocking or async."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import tuple_row
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
+
+from langgraph_nappai.backends.sql.statements import Statement
+from langgraph_nappai.core.errors import StorageError
+from langgraph_nappai.core.secrets import without_passwords
+from langgraph_nappai.core.steps import Steps, Wait, in_thread, outcome
+
+Source: TypeAlias = "str | ConnectionPool[Any] | AsyncConnectionPool[Any]"
+Rows: TypeAlias = list[Any]
+
+POOL_SIZE = 10
+_URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+_DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+_LOOP_PATIENCE = 0.5  # seconds for an event loop to take up a blocking caller's statements
+_inherited: list[object] = []  # in a forked child, to close these would cut the parent off
+
+
+class Job(NamedTuple):
+    """Statements that are one transaction, sent together. The last may give rows."""
+
+    statements: Sequence[Statement]
+    begins_block: bool = False  # the first statement works only after BEGIN
+
+
+def pool_for(source: Source) -> Pool:
+    if isinstance(source, AsyncConnectionPool):
+        return CallersAsyncPool(source)
+    if isinstance(source, ConnectionPool):
+        return CallersPool(source)
+    if not isinstance(source, str):
+        raise TypeError(
+            "the first argument must be a URL, a key-value string or a pool of psycopg_pool, "
+            f"not a {type(source).__name__}"
+        )
+    return Pool(as_conninfo(source))
+
+
+def as_conninfo(text: str) -> str:
+    """SQLAlchemy's form of a URL, which names a driver, is taken too."""
+    if not text.strip():
+        raise ValueError("the URL is blank")
+    return _URL.sub("postgresql://", text.strip())
+
+
+class Pool:
+    """Our own. It opens on first use, and again in a forked child."""
+
+    def __init__(self, conninfo: Any, options: Any = None) -> None:
+        self._conninfo = conninfo
+        self._options = options
+        self._pool: ConnectionPool[Any] | None = None
+        self._reset()
+
+    def run(self, job: Job) -> Steps[Rows]:
+        if self._pid != os.getpid():
+            self._after_fork()
+        rows: Rows = yield Wait(lambda: self._run(job), lambda: self._arun(job))
+        return rows
+
+    def close(self) -> Steps[None]:
+        pool, self._pool = self._pool, None
+        if pool and self._pid == os.getpid():
+            yield from outcome(in_thread(pool.close))
+
+    def without_password(self, text: str) -> str:
+        given = [self._conninfo] if isinstance(self._conninfo, str) else []
+        return without_passwords(text, given)
+
+    def _reset(self) -> None:
+        self._pid, self._guard = os.getpid(), threading.Lock()
+        self._workers = ThreadPoolExecutor(POOL_SIZE, "nappai-postgres")
+
+    def _after_fork(self) -> None:
+        _inherited.append(self._pool)
+        self._pool = None
+        self._reset()
+
+    def _run(self, job: Job) -> Rows:
+        with self._connection() as db, psycopg.RawCursor(db, row_factory=tuple_row) as cursor:
+            pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
+            with pipeline, db.transaction() if job.begins_block else nullcontext():
+                for sql, values in job.statements:
+                    cursor.execute(sql, values, prepare=False, binary=True)
+            return cursor.fetchall() if cursor.description else []
+
+    async def _arun(self, job: Job) -> Rows:
+        return await asyncio.wrap_future(self._workers.submit(self._run, job))
+
+    @contextmanager
+    def _connection(self) -> Iterator[psycopg.Connection[Any]]:
+        pool = self._pool or self._open()
+        try:
+            db = pool.getconn(timeout=1)
+        except PoolTimeout:
+            self._probe()
+            raise
+        try:
+            yield db
+        finally:
+            pool.putconn(db)
+            if db.broken:  # then so are the others, most likely
+                pool.check()
+
+    def _open(self) -> ConnectionPool[Any]:
+        with self._guard:
+            if self._pool is None:
+                conninfo, options = self._probe()
+                self._pool = ConnectionPool(
+                    conninfo,
+                    kwargs=options,
+                    min_size=1,
+                    max_size=POOL_SIZE,
+                    reconnect_timeout=1,  # or else it backs off for minutes
+                    open=True,
+                )
+                weakref.finalize(self, _close_in, os.getpid(), self._pool)
+            return self._pool
+
+    def _probe(self) -> tuple[str, dict[str, Any]]:
+        """A pool says only that it has no connection. This raises the reason."""
+        conninfo, given = (
+            one() if callable(one) else one for one in (self._conninfo, self._options)
+        )
+        options: dict[str, Any] = (
+            _DEFAULTS | conninfo_to_dict(conninfo) | (given or {}) | {"autocommit": True}
+        )
+        psycopg.connect("", **options).close()
+        return "", options
+
+
+class CallersPool(Pool):
+    def __init__(self, pool: ConnectionPool[Any]) -> None:
+        super().__init__(pool.conninfo, pool.kwargs)
+        self._given = pool
+
+    def _after_fork(self) -> None:
+        raise StorageError("a pool does not survive a fork; pass a URL")
+
+    def _connection(self) -> AbstractContextManager[psycopg.Connection[Any]]:  # type: ignore[override]
+        return self._given.connection()
+
+
+class CallersAsyncPool(Pool):
+    """It works only on its event loop. While that is blocked or gone, a pool of ours stands in."""
+
+    def __init__(self, pool: AsyncConnectionPool[Any]) -> None:
+        super().__init__(pool.conninfo, pool.kwargs)
+        self._given = pool
+        self._loop = asyncio._get_running_loop()
+
+    def _after_fork(self) -> None:
+        raise StorageError("a pool does not survive a fork; pass a URL")
+
+    def _run(self, job: Job) -> Rows:
+        loop, once = self._loop, threading.Lock()
+
+        async def unless_too_late() -> Rows:
+            return await self._on_its_loop(job) if once.acquire(blocking=False) else []
+
+        if loop and loop.is_running() and loop is not asyncio._get_running_loop():
+            result = asyncio.run_coroutine_threadsafe(unless_too_late(), loop)
+            with suppress(TimeoutError):
+                return result.result(_LOOP_PATIENCE)
+            if not once.acquire(blocking=False):
+                return result.result()
+        return super()._run(job)
+
+    async def _arun(self, job: Job) -> Rows:
+        self._loop = self._loop or asyncio.get_running_loop()
+        is_there = self._loop is asyncio.get_running_loop()
+        # A caller that is cancelled must not cut a commit short.
+        return await (asyncio.shield(self._on_its_loop(job)) if is_there else super()._arun(job))
+
+    async def _on_its_loop(self, job: Job) -> Rows:
+        async with (
+            self._given.connection() as db,
+            psycopg.AsyncRawCursor(db, row_factory=tuple_row) as cursor,
+        ):
+            pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
+            async with pipeline, db.transaction() if job.begins_block else nullcontext():
+                for sql, values in job.statements:
+                    await cursor.execute(sql, values, prepare=False, binary=True)
+            return await cursor.fetchall() if cursor.description else []
+
+
+def _close_in(pid: int, pool: ConnectionPool[Any]) -> None:
+    if pid == os.getpid():
+        with suppress(RuntimeError):  # the collector may run on one of the pool's own threads
+            pool.close()

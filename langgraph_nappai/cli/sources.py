@@ -1,0 +1,87 @@
+"""What `nappai copy` reads: our checkpointers, and LangGraph's own savers."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_nappai.cli.storage import Storage
+from langgraph_nappai.core import private
+from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.core.steps import run
+from langgraph_nappai.transfer.savers import check_columns
+
+
+class Source(NamedTuple):
+    saver: BaseCheckpointSaver[Any]
+    thread_ids: list[str] | None = None  # if only these of its threads count
+
+
+@contextmanager
+def open_sources(
+    storage: Storage, location: str | None, serde: SerializerProtocol, target: Storage
+) -> Iterator[list[Source]]:
+    """One of our checkpointers, one of LangGraph's savers or, where a place has both, the two."""
+    storage = storage.at(location)
+    is_target = str(storage) == str(target)
+    with ExitStack() as stack:
+        sources, left = [], None
+        if (storage.sqlite is storage.postgres is None) or storage.has_checkpoints():
+            ours, _ = stack.enter_context(storage.open(serde, transcripts=True))
+            left = run(ours.threads.backend.left_by_other_saver())
+            sources = [] if is_target else [Source(ours)]
+            if is_target and not run(ours.threads.backend.other_savers_tables()):
+                raise ValueError(f"the source and the target are both {target}")
+        if left != []:
+            opening = _postgres if storage.postgres else _langgraph_sqlite
+            sources.append(Source(stack.enter_context(opening(storage, serde)), left))
+        yield sources
+
+
+@contextmanager
+def _postgres(storage: Storage, serde: SerializerProtocol) -> Iterator[BaseCheckpointSaver[Any]]:
+    try:
+        from langgraph.checkpoint.postgres import PostgresSaver
+    except ImportError:
+        raise NappaiError(
+            'first pip install langgraph-checkpoint-postgres "psycopg[binary]"'
+        ) from None
+    from langgraph_nappai.backends.postgres import pools, schema
+
+    with PostgresSaver.from_conn_string(pools.as_conninfo(storage.postgres or "")) as saver:
+        if name := schema.names_in(storage.schema).schema:  # it has no argument for one
+            with private.postgres_cursor(saver) as cursor:
+                cursor.execute(f'SET search_path = "{name}"')
+        saver.serde = serde
+        yield saver
+
+
+@contextmanager
+def _langgraph_sqlite(
+    storage: Storage, serde: SerializerProtocol
+) -> Iterator[BaseCheckpointSaver[Any]]:
+    file = Path(str(storage))
+    with closing(
+        sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, check_same_thread=False)
+    ) as db:
+        columns = db.execute("SELECT name FROM pragma_table_info('checkpoints')").fetchall()
+        if not columns:
+            raise StorageError(f"{file} has no tables of a checkpointer")
+        check_columns(columns)
+        try:
+            from langgraph.checkpoint.sqlite import SqliteSaver
+        except ImportError:
+            raise NappaiError("first pip install langgraph-checkpoint-sqlite") from None
+        # The saver switches a file to WAL mode, which would fail on one that is opened read-only.
+        db.set_authorizer(
+            lambda _, name, *__: (
+                sqlite3.SQLITE_IGNORE if name == "journal_mode" else sqlite3.SQLITE_OK
+            )
+        )
+        yield SqliteSaver(db, serde=serde)
