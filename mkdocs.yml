@@ -17,26 +17,20 @@ nav:
       - docs/threads.md
       - docs/chat-memory.md
       - docs/transcripts.md
-      - docs/chat-window.md
       - docs/store.md
       - docs/named-states.md
       - docs/agents.md
   - Where it runs:
       - docs/web-service.md
-      - docs/langgraph-dev.md
-      - docs/langflow.md
+      - docs/integrations.md
       - docs/sqlite.md
       - docs/connecting.md
   - Operating it:
       - docs/production.md
-      - docs/backup.md
-      - docs/migrating.md
+      - docs/safety.md
+      - docs/moving.md
       - CHANGELOG.md
       - docs/cli.md
   - Reference:
       - docs/api.md
       - docs/benchmarks.md
-      - docs/trials.md
-  - For contributors:
-      - docs/architecture.md
-      - docs/stored-format.md
