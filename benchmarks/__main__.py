@@ -5,12 +5,35 @@ import contextlib
 import functools
 from pathlib import Path
 
-from benchmarks import cassandra, chat, concurrency, production, ram, report, shapes, sqlite, store
+from benchmarks import (
+    cassandra,
+    chat,
+    concurrency,
+    costs,
+    postgres,
+    production,
+    ram,
+    report,
+    shapes,
+    sqlite,
+    store,
+)
 from tests.support.postgres import Postgres
 from tests.support.server import any_server
 from tests.support.tables import Keyspace, scratch_keyspace
 
-PARTS = ("ram", "sqlite", "cassandra", "production", "chat", "concurrency", "shapes", "store")
+PARTS = (
+    "ram",
+    "sqlite",
+    "postgres",
+    "cassandra",
+    "production",
+    "chat",
+    "concurrency",
+    "shapes",
+    "costs",
+    "store",
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS)
@@ -35,6 +58,8 @@ with contextlib.ExitStack() as stack:
         ram.main(arguments.plots)
     if "sqlite" in arguments.only:
         sqlite.main()
+    if "postgres" in arguments.only:
+        postgres.main(postgres_server())
     if "cassandra" in arguments.only:
         cassandra.main(keyspace(), postgres_server(), arguments.plots)
     if "production" in arguments.only:
@@ -45,5 +70,7 @@ with contextlib.ExitStack() as stack:
         concurrency.main(keyspace(), postgres_server())
     if "shapes" in arguments.only:
         shapes.main(keyspace(), arguments.plots)
+    if "costs" in arguments.only:
+        costs.main(keyspace())
     if "store" in arguments.only:
         store.main(keyspace(), postgres_server())

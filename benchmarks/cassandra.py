@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,10 +64,12 @@ def sending() -> Iterator[list[int]]:
         Connection.send_msg = send
 
 
-def run(saver: Saver, turns: int) -> Run:
+def run(saver: Saver, turns: int, node_time: float = 0) -> Run:
     thread_id = new_id()
     with sending() as sizes:
-        return Run(thread_id, SupportChat(saver, turns).run(thread_id), sum(sizes))
+        return Run(
+            thread_id, SupportChat(saver, turns, node_time=node_time).run(thread_id), sum(sizes)
+        )
 
 
 def first_read(connect: Any, thread_id: str) -> float:
@@ -84,6 +87,9 @@ def compare(connects: list[Any], savers: list[Saver], plots: Path) -> Iterator[l
         figures = (median_of_each((sum(one.turns), one.sent) for one in each) for each in runs)
         seconds, sent = zip(*figures, strict=True)
         yield [f"Whole run, {turns} turns", *beside(duration, *seconds)]
+    slow = samples(5, *(functools.partial(run, saver, 5, 0.03) for saver in savers))
+    seconds = [statistics.median(sum(one.turns) for one in each) for each in slow]
+    yield ["5 turns, with nodes that take 30 ms", *beside(duration, *seconds)]
     yield [f"Bytes sent in {turns} turns", *beside(megabytes, *sent[:2]), ""]
     reads = (
         functools.partial(first_read, connect, each[0].thread_id)

@@ -54,6 +54,7 @@ def compare(ours: Factory, theirs: Factory) -> Iterator[list[str]]:
 
     for name, *case in [
         ("Add a turn of four messages", 40, 30, lambda history: history.add_messages(TURN)),
+        ("Add 1,000 messages", 0, 1, lambda history: history.add_messages(THOUSAND)),
         ("Read the last 10 of 40, then add a turn", 40, 30, read_then_add),
         ("Read the last 10 of 1,000", 1000, 3, last_ten),
     ]:
@@ -69,4 +70,4 @@ def main(keyspace: Keyspace) -> None:
     with CassandraChatMemory(keyspace.credential) as ours, peer_cluster(keyspace) as cluster:
         session = cluster.connect()
         rows = compare(ours, lambda id: CassandraChatMessageHistory(id, session, keyspace.name))
-        table("Chat memory", ["Work", "Ours", "Incumbent"], rows)
+        table("Chat memory", ["Work", "Ours", "langchain-community"], rows)

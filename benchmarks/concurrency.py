@@ -6,7 +6,7 @@ import functools
 
 from benchmarks.report import beside, duration, medians, table, timed
 from benchmarks.workload import Saver, SupportChat, new_id
-from langgraph_nappai import CassandraCheckpointer
+from langgraph_nappai import CassandraCheckpointer, PostgresCheckpointer
 from tests.support.tables import Keyspace
 
 CONVERSATIONS, TURNS, POOL_SIZE = 200, 5, 20
@@ -23,7 +23,8 @@ async def open_savers(
     pool = AsyncConnectionPool(postgres, min_size=POOL_SIZE, kwargs=options, open=False)
     peer = AsyncPostgresSaver(await stack.enter_async_context(pool))
     await peer.setup()
-    return [await stack.enter_async_context(CassandraCheckpointer(keyspace.credential)), peer]
+    ours = (PostgresCheckpointer(postgres, "ours"), CassandraCheckpointer(keyspace.credential))
+    return [peer, *[await stack.enter_async_context(one) for one in ours]]
 
 
 async def converse(saver: Saver, turns: int) -> None:
@@ -44,11 +45,12 @@ def main(keyspace: Keyspace, postgres: str) -> None:
             seconds = medians(3, *(functools.partial(run, saver, TURNS) for saver in savers))
         finally:
             loop.run(stack.aclose())
+    peer, *ours = seconds
     table(
-        "Many conversations at once",
-        ["Figure", "Ours", "AsyncPostgresSaver"],
+        f"{CONVERSATIONS} conversations of {TURNS} turns at once",
+        ["On", "Ours", "AsyncPostgresSaver", "Our turns a second"],
         [
-            [f"{CONVERSATIONS} conversations of {TURNS} turns", *beside(duration, *seconds)],
-            ["Turns a second", *(f"{CONVERSATIONS * TURNS / each:.0f}" for each in seconds)],
+            [name, *beside(duration, own, peer), f"{CONVERSATIONS * TURNS / own:.0f}"]
+            for name, own in zip(("PostgreSQL", "Cassandra"), ours, strict=True)
         ],
     )

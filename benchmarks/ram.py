@@ -104,6 +104,7 @@ def rows(turns: int, runs: list[list[Run]]) -> Iterator[list[str]]:
 
 def main(plots: Path) -> None:
     counter = medians(41, *(functools.partial(tiny_run, make) for make in RIVALS))
+    shortest = samples(61, *(functools.partial(run, make, 5) for make in RIVALS))
     short = samples(9, *(functools.partial(run, make, 50) for make in RIVALS))
     rivals = {make.__name__: functools.partial(run, make, 200) for make in RIVALS} | {
         f"InMemorySaver + {name}": functools.partial(run, InMemorySaver, 200, channel)
@@ -115,6 +116,7 @@ def main(plots: Path) -> None:
         ["Figure", "Ours", "InMemorySaver", "Storing nothing"],
         [
             ["One turn on one counter", *beside(duration, *counter)],
+            *rows(5, shortest),
             *rows(50, short),
             *rows(200, long[: len(RIVALS)]),
         ],

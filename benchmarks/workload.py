@@ -2,6 +2,7 @@
 
 import random
 import string
+import time
 import uuid
 from functools import partial
 from typing import Annotated, Any, TypedDict
@@ -50,10 +51,14 @@ def turn_messages(turn: int) -> list[BaseMessage]:
 
 
 class SupportChat:
-    def __init__(self, saver: Saver, turns: int, channel: Any = add_messages) -> None:
+    def __init__(
+        self, saver: Saver, turns: int, channel: Any = add_messages, node_time: float = 0
+    ) -> None:
         self.script = script = [turn_messages(turn) for turn in range(turns)]
 
         def next_message(state: Any) -> dict[str, Any]:
+            if node_time:
+                time.sleep(node_time)
             turn, position = divmod(len(state["messages"]), 4)
             return {"messages": [script[turn][position]]}
 

@@ -327,6 +327,10 @@ class Entries:
         self.ids = [id for id in self.ids if id not in gone]
         self.by_id = {id: self.by_id[id] for id in self.ids}
 
+    def after(self, id: str) -> Entry | None:
+        index = bisect_right(self.ids, id)
+        return self.by_id[self.ids[index]] if index < len(self.ids) else None
+
     def latest(self) -> Entry | None:
         for id in reversed(self.ids):
             if (entry := self.by_id[id]).visible:

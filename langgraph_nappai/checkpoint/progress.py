@@ -202,9 +202,11 @@ def _progress(codec: Codec, thread: Thread, ns: str, entry: Entry) -> Steps[Prog
 def _callers(thread: Thread, ns: str, entry: Entry, tasks: list[_Task]) -> dict[str, _Task | None]:
     """The subgraphs that a checkpoint may be running, each with its task if that is known."""
     by_id = {task.id: task for task in tasks}
+    replaced = {writes.task_id for writes in entry.writes} - by_id.keys()
     callers = {
-        child: by_id.get(child.rpartition(":")[2].partition("|")[0])
+        child: by_id.get(task_id)
         for child in sorted(entry.children)
+        if (task_id := child.rpartition(":")[2].partition("|")[0]) not in replaced
     }
     # The namespace of a subgraph that keeps its state between calls names nodes, not tasks.
     here = _node_names(ns)

@@ -57,7 +57,8 @@ def add_checkpoint(
         raise refusal(codec.serde, checkpoint["channel_values"].items(), error) from None
     body: dict[str, Any] = dict(checkpoint)
     del body["id"], body["channel_values"], body["channel_versions"]
-    if counters := metadata.get(DELTA_COUNTERS):  # as LangGraph gets them back from its own savers
+    counters = metadata.get(DELTA_COUNTERS)
+    if counters and codec.is_exact:  # as LangGraph gets them back from its own serializer
         metadata = metadata | {DELTA_COUNTERS: {name: [*one] for name, one in counters.items()}}
     packed_body, packed_metadata = codec.pack(body), codec.pack(metadata)
     id, run_id = checkpoint["id"], metadata.get("run_id")
@@ -68,7 +69,7 @@ def add_checkpoint(
         record = Record(
             id=id,
             parent_id=put.parent_id,
-            stamp=max(now(), time_of(id), header.stamp + 1),
+            stamp=max(now(), 0 if put.is_by_run else time_of(id), header.stamp + 1),
             body=packed_body,
             metadata=packed_metadata,
             channels=channels,

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import zip_longest
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -16,7 +17,6 @@ from rich.text import Text
 
 # Control characters, line separators, what reorders text on the screen, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNLIMITED = 10_000  # columns, so that a line in a pipe is not broken up
 
 
 def escape(text: str) -> str:
@@ -46,15 +46,22 @@ def print_json(value: object) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Blank headers make a list of labels and values."""
+    cells = ([escape(as_text(cell)) for cell in row] for row in rows)
+    if not sys.stdout.isatty():
+        return _print_lines([list(headers), *cells] if any(headers) else list(cells))
     columns = (Column(header, overflow="fold") for header in headers)
     table = Table(*columns, box=None, pad_edge=False, show_header=any(headers))
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console().print(table)
+
+
+def _print_lines(rows: list[list[str]]) -> None:
+    """In a pipe no line is broken up, and the last column is not padded."""
+    widths = [max(map(len, column)) for column in zip(*(row[:-1] for row in rows), strict=True)]
     for row in rows:
-        table.add_row(*(Text(escape(as_text(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
-    with console.capture() as drawn:
-        console.print(table)
-    for line in drawn.get().splitlines():
-        print(line.rstrip())  # or else one long message pads every line to its width
+        for *first, last in zip_longest(*(cell.split("\n") for cell in row), fillvalue=""):
+            print("  ".join([*map(str.ljust, first, widths), last]).rstrip())
 
 
 def _plain(value: object) -> Any:

@@ -109,6 +109,7 @@ def _caller(functions: tuple[str, ...], module: str) -> FrameType | None:
     return None
 
 
+@functools.lru_cache(1024)
 def is_trigger(channel: str) -> bool:
     """Whether LangGraph uses this channel to start a node."""
     is_edge = channel.startswith(_EDGE_PREFIXES)
@@ -117,7 +118,7 @@ def is_trigger(channel: str) -> bool:
 
 def has_work(values: Mapping[str, Any]) -> bool:
     """Whether these channel values make a node due."""
-    return any(_starts_node(name, value) for name, value in values.items() if is_trigger(name))
+    return any(_starts_node(name, values[name]) for name in filter(is_trigger, values))
 
 
 def due_nodes(values: Mapping[str, Any]) -> Iterator[str]:

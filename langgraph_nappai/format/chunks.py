@@ -25,6 +25,30 @@ Cipher: TypeAlias = CipherProtocol | None
 
 LARGEST_CHUNK = 256 * 1024
 _SEALED = b"\xc1"  # begins no MessagePack value, and so no body of format 1 or 2
+_LARGEST_SHORTENED = 4096
+# Nearly half of a small row is these, so each is stored as two bytes. They are part of the format.
+_PHRASES = [
+    (phrase, _SEALED + bytes([number]))
+    for number, phrase in enumerate(
+        (
+            _SEALED,
+            b"branch:to:",
+            b"\xa9__start__",
+            b"+00:00\xadversions_seen",
+            b"\xa9__input__\x80",
+            b"\xb0updated_channels",
+            b"\x92\xa7msgpack\xc4",
+            b"\x83\xa6source\xa4loop\xa4step",
+            b"\xa7parents\x80",
+            b"\xafnappai:messages",
+            b"\xa8messages",
+            b"\x92\xa4null\xc4\x00",
+            b"~__pregel_pull, ",
+            b"\xadnappai:writes",
+            b"\xb1additional_kwargs\x80\xb1response_metadata",
+        )
+    )
+]
 
 
 # Not `os.urandom`, whose every call hands the interpreter's lock to another thread.
@@ -36,9 +60,13 @@ def new_nonce() -> bytes:
     return _random.randbytes(6)
 
 
-def seal(content: object, key: str = "") -> bytes:
+def seal(content: object, key: str = "", *, shorten: bool = True) -> bytes:
     """The body of a row: MessagePack behind a checksum of it and of the row's key."""
     data = ormsgpack.packb(content)
+    if shorten and len(data) <= _LARGEST_SHORTENED:
+        for phrase, code in _PHRASES:
+            data = data.replace(phrase, code)
+        data = _SEALED + data
     return _SEALED + _checksum(key, data) + data
 
 
@@ -47,6 +75,10 @@ def unseal(body: bytes, key: str = "") -> Any:
     is_sealed = body.startswith(_SEALED)
     data = body[5:] if is_sealed else body
     if not is_sealed or body[1:5] == _checksum(key, data):
+        if is_sealed and data.startswith(_SEALED):
+            data = data[1:]
+            for phrase, code in reversed(_PHRASES):
+                data = data.replace(code, phrase)
         with suppress(ValueError):
             if isinstance(content := ormsgpack.unpackb(data), list):
                 return content
@@ -117,7 +149,11 @@ class Branch:
         for index in range(bisect_right(ends, low), bisect_right(ends, high)):
             before = (ends[index - 1], nonces[index - 1]) if index else None
             blob = encrypt(bytes(self.data[before[0] if before else 0 : ends[index]]), cipher)
-            yield ends[index], nonces[index], seal((ends[index], nonces[index], before, blob))
+            yield (
+                ends[index],
+                nonces[index],
+                seal((ends[index], nonces[index], before, blob), shorten=False),
+            )
 
 
 class Tip:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ormsgpack
@@ -62,7 +62,7 @@ class Codec:
         self.serde = serde
         self.inner, self.cipher = split_serde(serde)
         self.chunker = Chunker(self.cipher, shareable, guard)
-        self._is_exact = isinstance(self.inner, ExactSerializer)
+        self.is_exact = isinstance(self.inner, ExactSerializer)
         self._quick = is_known(self.inner)
 
     @functools.cached_property
@@ -123,9 +123,9 @@ class Codec:
             value = nesting.put_back(value, path, messages.unpack(packed, self.inner))
         return value
 
-    def may_contain(self, value: Value, text: str) -> bool:
-        """False only if no string in the value is this text. Nothing is deserialized."""
-        return not self._quick or text.encode(errors="replace") in self.chunker.join(value)
+    def finder(self, text: str) -> Callable[[Value], bool]:
+        """It is False only for a value in which no string is this text. Nothing is deserialized."""
+        return self.chunker.finder(text.encode(errors="replace")) if self._quick else lambda _: True
 
     def entries(self, items: list[Any]) -> list[Any]:
         """Items in the form that `messages.rebuild` takes."""
@@ -138,7 +138,7 @@ class Codec:
     def _written(self, channel: str, value: Any) -> Any:
         """A task's error is kept as its text, as LangGraph's serializer keeps it."""
         is_error = channel == ERROR and isinstance(value, BaseException)
-        return repr(value) if is_error and self._is_exact else value
+        return repr(value) if is_error and self.is_exact else value
 
     def _dump(self, obj: Any) -> Serialized:
         if not self._quick or type(obj) in _SCALARS:
@@ -146,7 +146,7 @@ class Codec:
         if nesting.is_messages(obj):
             return _MESSAGES, self._dump_messages(obj, _ANY_CHANNEL)[0]
         found: list[tuple[nesting.Path, list[Any]]] = []
-        rest = self._dump_plainly(nesting.take_out(obj, (), found, self._is_exact))
+        rest = self._dump_plainly(nesting.take_out(obj, (), found, self.is_exact))
         if not found:
             return rest
         lists = [(path, self._dump_messages(items, _ANY_CHANNEL)[0]) for path, items in found]

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from langgraph_nappai.format.chunks import Branch
 
 SHORTEST_SLICE = 256  # above what two unrelated messages have in common
+_NEAR = 4096  # bytes
+_WIDE_LOOKUPS = 32
+_CHEAP = 32 * 1024 * 1024  # bytes of further lookups, so that small sources are hardly rationed
 _PROBE = 48  # bytes that are looked up at a time
 
 
@@ -46,11 +49,21 @@ def search(data: bytes, slices: list[Slice], sources: Sequence[tuple[Branch, int
     """Add slices for what follows the last one. A source is a branch, and where to look from.
 
     The stride doubles with each miss, so new bytes cost few lookups. What a stride skips
-    is won back by growing the next hit backwards.
+    is won back by growing the next hit backwards. After an edit the bytes go on near where they
+    left off, so that is tried first, and the lookups through whole sources are rationed.
     """
+    reach = sum(len(branch.data) - low for branch, low in sources)
+    ration = _WIDE_LOOKUPS + _CHEAP // (reach + 1)
     at, stride = slices[-1].stop if slices else 0, _PROBE // 2
     while sources and at + _PROBE <= len(data):
-        found = _slice_around(data, at, sources)
+        found = None
+        if slices:
+            _, size, branch, start = last = slices[-1]
+            near = (branch, start + size, start + size + at - last.stop + _NEAR)
+            found = _slice_around(data, at, [near])
+        if found is None and ration > 0:
+            ration -= 1
+            found = _slice_around(data, at, [(one, low, len(one.data)) for one, low in sources])
         if found is None:
             at, stride = at + stride, 2 * stride
             continue
@@ -62,10 +75,10 @@ def search(data: bytes, slices: list[Slice], sources: Sequence[tuple[Branch, int
         at, stride = found.stop, _PROBE // 2
 
 
-def _slice_around(data: bytes, at: int, sources: Sequence[tuple[Branch, int]]) -> Slice | None:
+def _slice_around(data: bytes, at: int, places: list[tuple[Branch, int, int]]) -> Slice | None:
     probe = data[at : at + _PROBE]
-    for branch, lowest in sources:
-        start = branch.data.find(probe, lowest)
+    for branch, low, high in places:
+        start = branch.data.find(probe, low, high)
         if start >= 0:
             after = agreeing(data, at, branch, start, min(len(data) - at, len(branch.data) - start))
             before = agreeing(data, at, branch, start, min(at, start), -1)

@@ -26,7 +26,7 @@ from langchain_core.messages import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.core.concurrency import after_fork
-from langgraph_nappai.format.serializer import PLAIN_ONLY, is_plain, load
+from langgraph_nappai.format.serializer import PLAIN_ONLY, ExactSerializer, is_plain, load
 from langgraph_nappai.format.values import Match
 
 _CLASSES: dict[str, type[BaseMessage]] = {
@@ -73,11 +73,11 @@ def prove(
         if size <= proven:
             break
         entry, stop = entries[index], size
-        size -= len(pack(entry)) if slices or proven else 0
+        size -= len(packed := pack(entry))
         while slices and slices[-1].at > size:
             slices.pop()
         is_new = type(entry) is dict and not (slices and slices[-1].stop >= stop)
-        if is_new and not _survives_validation(type(items[index]), entry):
+        if is_new and not _comes_back(type(items[index]), entry, packed, serde):
             entries[index] = serialized(items[index], serde)
             intact = False
     return intact
@@ -143,10 +143,19 @@ def _can_pack(entry: object) -> bool:
     return True
 
 
+def _comes_back(
+    cls: type[BaseMessage], fields: dict[str, Any], packed: bytes, serde: SerializerProtocol
+) -> bool:
+    """Whether `rebuild` gives what the serializer would. Ours does not validate either."""
+    if not is_plain(fields, packed):
+        return False
+    if type(serde) is ExactSerializer:
+        return _CLASSES.get(str(fields.get("type"))) is cls and fields.keys() == _FIELDS[cls]
+    return _survives_validation(cls, fields)
+
+
 def _survives_validation(cls: type[BaseMessage], fields: dict[str, Any]) -> bool:
     """Validation keeps any text and any metadata, so messages that differ in those fare alike."""
-    if not is_plain(fields):
-        return False
     fields = fields.copy()
     for name, blank in _BLANKS.items():
         if type(fields.get(name)) is type(blank):

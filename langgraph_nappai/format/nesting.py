@@ -29,7 +29,7 @@ def is_messages(value: Any, shortest: int = 1) -> bool:
 
 def take_out(value: Any, path: Path, found: list[tuple[Path, list[Any]]], is_exact: bool) -> Any:
     """`value`, or a copy of it with an empty list in place of each that is added to `found`."""
-    if is_messages(value, _SHORTEST_LIST):
+    if is_messages(value, 1 if is_exact else _SHORTEST_LIST):
         found.append((path, value))
         return []
     result = value

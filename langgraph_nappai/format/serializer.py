@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import gc
 import inspect
+import re
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any, TypeGuard
@@ -36,6 +37,7 @@ PLAIN_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _PLAIN = {type(None), bool, int, float, str, bytes, list, dict}
+_MAY_BE_BINARY = re.compile(rb"[\xc4-\xc9\xd4-\xd8]")  # how bytes and extensions begin
 _HOW_TO_ALLOW = "pass serde=ExactSerializer(allow=[{}])"
 # What an `EncryptedSerializer` wraps when its caller has chosen only a key.
 _UNCHOSEN = [
@@ -70,7 +72,7 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
             return "bytes", obj
         try:
             data = ormsgpack.packb(obj, option=PLAIN_ONLY)
-            if is_plain(obj):
+            if is_plain(obj, data):
                 return "msgpack", data
         except TypeError:
             pass
@@ -256,8 +258,10 @@ def pack_tree(value: Any, objects: exact.Objects) -> bytes:
         raise exact.RefusedError(value, "contains itself, or is nested too deeply") from None
 
 
-def is_plain(packed: object) -> bool:
-    """Whether what MessagePack has taken is only dicts, lists and scalars. This runs at C speed."""
+def is_plain(packed: object, data: bytes) -> bool:
+    """Whether what MessagePack made `data` of is only dicts, lists and scalars, at C speed."""
+    if not _MAY_BE_BINARY.search(data):
+        return True
     level = [packed]
     while level and _PLAIN.issuperset(map(type, level)):
         level = gc.get_referents(*level)

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import threading
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -112,6 +113,41 @@ class Chunker:
                     for part in _parts(value, literal)
                 ]
             )
+
+    def finder(self, needle: bytes) -> Callable[[Value], bool]:
+        """Tells whether a value has these bytes. It searches each chain once, for any number."""
+        edge = len(needle)
+
+        @functools.cache
+        def places(branch: Branch) -> list[int]:
+            return [found.start() for found in re.finditer(re.escape(needle), bytes(branch.data))]
+
+        def has(value: Value) -> bool:
+            seams = []  # the value without the middles of its slices
+            for part in _parts(value, decrypt(value.literal, self._cipher)):
+                if isinstance(part, bytes):
+                    seams.append(part)
+                    continue
+                branch, start, size = part
+                found, end = places(branch), start + size
+                if bisect_left(found, start) < bisect_left(found, end - edge + 1):
+                    return True
+                ends = (start, min(start + edge, end)), (max(end - edge, start + edge), end)
+                seams += [bytes(branch.data[low:high]) for low, high in ends]
+            return needle in b"".join(seams)
+
+        return has
+
+    def shared_with(self, value: Value, tips: list[Tip]) -> Value:
+        """A literal value, with slices for the bytes that the ends of these chains hold."""
+        data = self.join(value)
+        slices: list[Slice] = []
+        with self._guard:
+            ends = [
+                (tip.branch, max(tip.end - _REACH * len(data), 0)) for tip in tips if tip.branch
+            ]
+            search(data, slices, [(branch, low) for branch, low in ends if self._may_use(branch)])
+            return self._value(value.type, data, slices, tips) if slices else value
 
     def store(self, type_: str, data: bytes, target: Target, match: Match | None = None) -> Value:
         inline = self._smallest + _MARGIN if target.lasting or target.previous else INLINE

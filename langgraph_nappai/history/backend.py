@@ -36,6 +36,7 @@ class ChatBackend(ABC):
     """Lists of rows come newest first."""
 
     ttl: float = 0  # how long a row lives, if not for ever
+    checksums_rows = True
     name: str  # what format 1 knew a memory by
     in_this_process: ClassVar[WeakValueDictionary[str, ChatBackend]] = WeakValueDictionary()
 

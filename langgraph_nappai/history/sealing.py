@@ -13,7 +13,7 @@ from langgraph_nappai.format import serializer
 from langgraph_nappai.format.chunks import text_checksum
 from langgraph_nappai.history import rows
 
-# One more key of the JSON, which other readers of the table ignore.
+# One more key of the JSON.
 _CHECKSUM = ', "crc32": "{}"}}'
 _CHECKSUM_SIZE = len(_CHECKSUM.format(text_checksum("")))
 _SEALED = '{"sealed": '
@@ -32,11 +32,11 @@ class Keys:
         self.reader = serializer.reader_for(own)
         self.largest_row = rows.LARGEST_SEALED if self.encrypts else rows.LARGEST_ROW
 
-    def seal(self, body: str, is_json: bool = True) -> str:
+    def seal(self, body: str, checksum: bool = True) -> str:
         if self.encrypts and body:
             type_, data = serializer.dump_whole(self.serdes[0], body.encode())
-            body, is_json = json.dumps({"sealed": [type_, base64.b64encode(data).decode()]}), True
-        if not (is_json and body.endswith("}")):
+            body, checksum = json.dumps({"sealed": [type_, base64.b64encode(data).decode()]}), True
+        if not (checksum and body.endswith("}")):
             return body
         return body[:-1] + _CHECKSUM.format(text_checksum(body))
 

@@ -106,8 +106,8 @@ class Session:
                 self.under_other_keys.add(id)
         return found
 
-    def _sealed(self, some: Iterable[Row], is_json: bool = True) -> list[Row]:
-        return [Row(id, self.keys.seal(body, is_json), written) for id, body, written in some]
+    def _sealed(self, some: Iterable[Row], checksum: bool = True) -> list[Row]:
+        return [Row(id, self.keys.seal(body, checksum), written) for id, body, written in some]
 
     def _with_chunks(self, stored: list[Row]) -> Steps[list[Row]]:
         found = self._opened(stored)
@@ -160,9 +160,9 @@ class Session:
         short = [row for row, _ in (*added, *edited)]
         chunks = [chunk for _, some in (*added, *edited) for chunk in some]
         stored = Change(
-            added=self._sealed(short[: len(added)]),
-            edited=self._sealed(short[len(added) :]),
-            marks=self._sealed(chunks, is_json=False) + self._sealed(change.marks),
+            added=self._sealed(short[: len(added)], self._backend.checksums_rows),
+            edited=self._sealed(short[len(added) :], self._backend.checksums_rows),
+            marks=self._sealed(chunks, checksum=False) + self._sealed(change.marks),
             by_id=[entry for entry in map(marks.index_entry, short) if entry],
         )
         yield from self._backend.write(self.id, stored)

@@ -7,7 +7,7 @@ worked out when it is read, and stored only when something is written on top of 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -135,8 +135,9 @@ class Rewinder(NamedTuple):
 
     def _first_with(self, branch: list[Entry], message_id: str) -> Steps[int | None]:
         """The index of the oldest entry that has the message. It may have been trimmed since."""
+        may_have = self._may_have(message_id)
         for low in range(len(branch)):
-            if (yield from self._may_have(branch[low : low + 2], message_id)) and (
+            if (yield from may_have(branch[low : low + 2])) and (
                 yield from self._has(branch[low], message_id)
             ):
                 break
@@ -155,15 +156,25 @@ class Rewinder(NamedTuple):
             return any(item.key == message_id for item in as_items(messages))
         return message_id in map(channel.id_of, messages)
 
-    def _may_have(self, entries: list[Entry], message_id: str) -> Steps[bool]:
+    def _may_have(self, message_id: str) -> Callable[[list[Entry]], Steps[bool]]:
         """Looks at bytes only, as decoding every checkpoint of a long thread would take minutes."""
-        entry, *parents = entries
-        value = entry.record and entry.record.value(self.key)
-        if message_id.startswith(NO_ID) or not (value or parents):
-            return True
-        values = [value] if value else [batch.payload for batch in parents[0].writes]
-        yield from self.thread.load(values, self.codec.cipher)
-        return any(self.codec.may_contain(one, message_id) for one in values)
+        is_in, later_size = self.codec.finder(message_id), 0
+
+        def may_have(entries: list[Entry]) -> Steps[bool]:
+            nonlocal later_size
+            entry, *parents = entries
+            value = entry.record and entry.record.value(self.key)
+            if message_id.startswith(NO_ID):  # such messages can only be added to, or all replaced
+                size, is_first = value.size if value else 0, not later_size
+                is_longer, later_size = size > later_size, size or 1
+                return is_first or is_longer
+            if not (value or parents):
+                return True
+            values = [value] if value else [batch.payload for batch in parents[0].writes]
+            yield from self.thread.load(values, self.codec.cipher)
+            return any(map(is_in, values))
+
+        return may_have
 
 
 def _lineage(entries: list[Entry], id: str | None) -> list[Entry]:

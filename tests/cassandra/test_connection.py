@@ -24,6 +24,7 @@ from langgraph_nappai import (
     CassandraCredential,
     StorageError,
 )
+from langgraph_nappai.backends.cassandra.chat import SESSIONS
 from langgraph_nappai.backends.cassandra.connection import database
 from langgraph_nappai.core.steps import run
 from tests.support.graphs import echo_graph, said, say, texts, thread
@@ -113,9 +114,7 @@ def test_rows_and_their_cursor_come_from_one_reply(on_cassandra, monkeypatch):
     memory, outcome = on_cassandra.memory(), database.outcome
     for name in "abc":
         memory(name).add_user_message("hi")
-    [template] = [
-        cql for cql in memory._database._statements if "DISTINCT" in cql and "{messages}" in cql
-    ]
+    everything = (-(2**63), 2**63 - 1, 100)
 
     def with_a_second_reply(future):
         result = yield from outcome(future)
@@ -129,7 +128,7 @@ def test_rows_and_their_cursor_come_from_one_reply(on_cassandra, monkeypatch):
 
     monkeypatch.setattr(database, "outcome", with_a_second_reply)
     with watching() as requests:
-        rows, cursor = run(memory._database.page(template, (), 2, None))
+        rows, cursor = run(memory._database.page(SESSIONS, everything, 2, None))
     assert len(rows) == 2
     assert cursor is not None
 

@@ -220,7 +220,7 @@ def test_a_named_state_follows_the_allowlist_and_is_never_pickled(worker):
     worker(serde=JsonPlusSerializer(allowed_msgpack_modules=[Order])).save(Order(1), "k")
     assert "cannot load its Order" in strict.load("k").error
     pickling = worker(serde=JsonPlusSerializer(pickle_fallback=True))
-    assert "of type slice" in pickling.save([slice(1)], "k").error
+    assert "of type object" in pickling.save([object()], "k").error
     loop = []
     loop.append(loop)
     assert "contains itself" in strict.save(loop, "k").error

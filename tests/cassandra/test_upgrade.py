@@ -156,13 +156,15 @@ def test_an_old_worker_does_not_write_to_an_upgraded_thread(old_worker, new_work
 
 
 @pytest.mark.parametrize("setting", ["plain", "encrypted"])
-def test_named_states_pass_both_ways(old_worker, new_worker):
+def test_named_states_open_and_an_older_worker_refuses_new_ones(old_worker, new_worker):
     old, new = old_worker(), new_worker()
     for thread_id, size in [(None, 10), ("t", 10), (None, 600_000), ("t", 600_000)]:
-        old("save", {"old": text(size)}, "k", thread_id)
-        assert new.load("k", thread_id) == {"old": text(size)}
-        new.save({"new": text(size)}, "k", thread_id)
-        assert old("load", "k", thread_id) == {"new": text(size)}
+        key = f"k{size}"
+        old("save", {"old": text(size)}, key, thread_id)
+        assert new.load(key, thread_id) == {"old": text(size)}
+        new.save({"new": text(size)}, key, thread_id)
+        with pytest.raises(AssertionError, match="upgrade langgraph-nappai"):
+            old("load", key, thread_id)
 
 
 @pytest.mark.parametrize("setting", ["history"])

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
@@ -103,15 +103,18 @@ def changed(message, **fields):
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
-        (ToolMessage("private", tool_call_id="1", artifact=[{1}]), r"\.artifact\[0\], of type set"),
+        (
+            ToolMessage("private", tool_call_id="1", artifact=[len]),
+            r"\.artifact\[0\], of type built",
+        ),
         (ToolMessage("private", tool_call_id="1", artifact=nested(20_000)), "artifact.*too deeply"),
-        (AIMessage("private", response_metadata={"on": date.min}), r'\["on"\], of type date'),
+        (AIMessage("private", response_metadata={"on": object()}), r'\["on"\], of type object'),
         (lc.BaseMessage("private", type="whisper"), "whisper"),
         (changed(HumanMessage("private"), name=7), "wrong type"),
         (HumanMessage("private" * 4_800_000), "the limit is 33,554,432"),
         (object(), "is not a message"),
     ],
-    ids=["set", "depth", "date", "type", "field", "size", "object"],
+    ids=["function", "depth", "part", "type", "field", "size", "object"],
 )
 def test_a_message_that_cannot_be_stored_is_refused_before_anything_is_written(memory, bad, reason):
     with pytest.raises(ValueError, match=rf"messages\[1\].*{reason}") as refusal:

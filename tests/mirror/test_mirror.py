@@ -4,7 +4,6 @@ import itertools
 import json
 import time
 from contextlib import suppress
-from datetime import date
 from typing import TypedDict
 
 import pytest
@@ -168,7 +167,9 @@ def test_a_summary_survives_a_restart_and_stays_out_of_the_transcript(make_saver
 
 def refilled(memory, *messages):
     """What a restarted process has of these messages."""
-    graph = echo_graph(InMemoryCheckpointer(history=memory))
+    graph = echo_graph(
+        InMemoryCheckpointer(JsonPlusSerializer(pickle_fallback=True), history=memory)
+    )
     graph.invoke({"messages": [*messages, HumanMessage("one")]}, thread())
     graph = echo_graph(InMemoryCheckpointer(history=memory))
     return graph.get_state(thread()).values["messages"][:-2]
@@ -179,10 +180,10 @@ def test_only_the_part_that_cannot_be_stored_is_replaced(caplog):
     back = refilled(
         InMemoryChatMemory(),
         HumanMessage([question, photo(34_000_000), photo(8)]),
-        AIMessage([question], tool_calls=[{"name": "f", "args": {"a": 1, "b": {2}}, "id": "1"}]),
-        ToolMessage("a chart", tool_call_id="1", artifact={"png": b"\xff", "on": date.min}),
+        AIMessage([question], tool_calls=[{"name": "f", "args": {"a": 1, "b": len}, "id": "1"}]),
+        ToolMessage("a chart", tool_call_id="1", artifact={"png": b"\xff", "on": object()}),
     )
-    assert 'artifact["on"], of type date' in caplog.text
+    assert 'artifact["on"], of type object' in caplog.text
     assert back[0].content == [question, {"type": "text", "text": OMITTED}, photo(8)]
     assert (back[1].content, back[1].tool_calls[0]["args"]) == ([question], {"a": 1, "b": OMITTED})
     assert back[2].artifact == {"png": b"\xff", "on": OMITTED}

@@ -128,7 +128,12 @@ def test_the_later_save_of_a_named_state_stands(make_saver):
     assert found == ["from the source", "from the target"]
 
 
-SERDES = {"plain": lambda: None, "a": lambda: keyed("a"), "b": lambda: keyed("b"), "own": Reversing}
+SERDES = {
+    "plain": ExactSerializer,
+    "a": lambda: keyed("a"),
+    "b": lambda: keyed("b"),
+    "own": Reversing,
+}
 
 
 @pytest.mark.parametrize("kind", CHANNELS)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
-from langgraph_nappai.backends.cassandra import index, statements
+from langgraph_nappai.backends.cassandra import index, running, statements
 from langgraph_nappai.backends.cassandra.connection.database import (
     Database,
     Rows,
@@ -50,6 +52,7 @@ class CassandraBackend(StoredBackend):
         self._shared_keys = TableScan(database, statements.SHARED_KEYS)
         self._guard = threading.Lock()
         self._worker = new_tag()
+        self.slots = running.Slots(self._worker)
         self._claimed: set[str] = set()  # threads in which a claim may bear this worker's name
         self._claimed_at = 0
 
@@ -124,7 +127,9 @@ class CassandraBackend(StoredBackend):
         self, search: ThreadSearch, before: Position | None, limit: int
     ) -> Steps[tuple[list[Position], bool]]:
         scope, status = (yield from self._usable_scope(search)), search.status
-        # A run is entered when it stops, so only the list of threads knows that one is under way.
+        if status == "pending" and not scope:
+            return (yield from self._pending(before)), False
+        # A run is entered when it stops, so until then its thread is under its last status.
         is_exact = status != "pending" and (status != "paused" or ALL_STATUSES in self._complete)
         wants_kept = search.include_expired and status in (None, "finished")
         if scope or (is_exact and ALL_THREADS in self._complete):
@@ -147,11 +152,24 @@ class CassandraBackend(StoredBackend):
 
     def is_listed(self, thread: Thread, position: Position) -> Steps[bool]:
         assert isinstance(thread, StoredThread)
+        if position.found_in.startswith(running.PREFIX):
+            is_over = thread.header.status != "pending" and not thread.is_locked
+            if is_over and position.stamp < now() - SETTLED:  # its worker died
+                yield from index.tidy(self.database, [running.removal(position)])
+            return True
         listing, second = thread.ledger.listing, position.stamp // SECOND
         if not position.found_in or (listing and listing.stamp // SECOND == second):
             return True
         if position.stamp < now() - SETTLED:  # its worker died between two writes
-            yield from index.tidy(self.database, index.removals([position], now() - SETTLED))
+            life = labels_life(thread.header, row_life(thread.ledger.ttl), bool(thread.latest))
+            with suppress(StorageError):  # a role may only read
+                yield from self._enter(
+                    thread,
+                    [ALL_THREADS, *(listing.scopes if listing else ())],
+                    thread.last_at,
+                    life,
+                )
+                yield from index.write(self.database, index.removals([position], now() - SETTLED))
         return not listing or listing.stamp // SECOND < second
 
     def write(self, owner: str, changes: Iterable[Change], at: int) -> Steps[None]:
@@ -168,6 +186,12 @@ class CassandraBackend(StoredBackend):
     def close(self) -> Steps[None]:
         yield from super().close()
         yield from self.database.close()
+
+    def _pending(self, before: Position | None) -> Steps[list[Position]]:
+        stopped = index.page(self.database, [index.name_of(ALL_THREADS, "pending")], None, 2**30)
+        found = sorted(chain(*(yield from together([running.read(self.database), stopped]))))
+        latest = {one.thread_id: one for one in found}.values()
+        return sorted((one for one in latest if not before or one[:2] < before[:2]), reverse=True)
 
     def _enter(self, thread: StoredThread, scopes: list[str], at: int, life: float) -> Steps[None]:
         listing: Listing | None = thread.ledger.listing
@@ -187,7 +211,7 @@ class CassandraBackend(StoredBackend):
 
     def state_owners(self) -> Steps[list[str]]:
         found = yield from TableScan(self.database, statements.OWNERS).rows()
-        return [owner[1:] for (owner,) in found]
+        return [owner[1:] for (owner,) in found if owner[0] == layout.THREAD]
 
     def states_written_at(self, thread_id: str) -> Steps[int]:
         return max((row.at for row in (yield from self._read_state_heads(thread_id))), default=0)

@@ -53,6 +53,8 @@ _STATEMENTS = (*_READS, PUT_ROW, PUT_MARK, DELETE_ROWS, DELETE_MARKS)
 
 
 class CassandraChatBackend(ChatBackend):
+    checksums_rows = False  # they stay as langchain-community writes them
+
     def __init__(self, database: db.Database, table: str, ttl: int) -> None:
         self._database = database
         self.name = table

@@ -83,6 +83,8 @@ class CassandraHold(StoredHold):
         self._claimed = self._verified = self._rows_seen = _Moment()
         self._may_have_lapsed = False
         self._lister = Lister(thread_id)
+        self._slot: int | None = None
+        self._is_ending = False
 
     def tick(self) -> int:
         with self.thread.guard:
@@ -90,10 +92,14 @@ class CassandraHold(StoredHold):
             return self._clock
 
     def _new_id(self) -> str:
+        if self.purpose in ("run", "lock"):
+            self._slot = self._backend.slots.take()
         return self._backend.claim_id(self._thread_id)
 
     def _settled(self) -> None:
         self._backend.free_claim(self._thread_id, self._id)
+        if self._slot is not None:
+            self._backend.slots.free(self._slot)
 
     def _renewed(self, ledger: Ledger) -> Ledger:
         return super()._renewed(ledger)._replace(generation=new_tag())
@@ -111,12 +117,19 @@ class CassandraHold(StoredHold):
 
     def _write_claim(self, claim: Change) -> Steps[None]:
         sent, self._claim_at = _Moment(), self._backend.claim_time()
-        yield from self._database.write([call_for(self._owner, claim, self._claim_at)])
+        calls = [call_for(self._owner, claim, self._claim_at)]
+        if not self._is_taken or isinstance(self.error, ThreadDeletedError):
+            calls += self._fill_slot(self._thread_id if isinstance(claim, Put) else None)
+        yield from self._database.write(calls)
         if self._is_taken:  # the server counts a lease in whole seconds
             self._may_have_lapsed |= self._claimed.age > claims.LEASE - 1
         else:
             self._verified = self._rows_seen = sent
         self._claimed = sent
+
+    def _fill_slot(self, thread_id: str | None) -> list[Call]:
+        slots, at = self._backend.slots, self._backend.claim_time()
+        return [] if self._slot is None else [slots.fill(self._slot, thread_id, at)]
 
     def _take_over(self, thread: StoredThread, lapsed: list[Claim]) -> Steps[None]:
         voids = dict.fromkeys((claim.tag for claim in lapsed), thread.header.stamp)
@@ -195,6 +208,10 @@ class CassandraHold(StoredHold):
             yield from self.confirm()
 
     def _release(self) -> Steps[None]:
+        if self.thread.header.status == "pending" and self.purpose in LONG:
+            with self.thread.guard:  # the index takes it over from the slot
+                self._is_ending, self._is_confirmed = True, False
+                self._note_addition()
         if not self._is_in_doubt and (self.purpose == "lock" or not self._is_confirmed):
             yield from self._confirm()
         yield from super()._release()
@@ -218,7 +235,8 @@ class CassandraHold(StoredHold):
             yield from self._check()
         if renews := self._needs_renewal(commit.ledger):
             commit = yield from self._renew_rows(commit)
-        commit = yield from self._enter(commit, must_move=renews or self._stored.is_legacy)
+        must_move = renews or self._stored.is_legacy or self._is_ending
+        commit, beside = yield from self._enter(commit, must_move)
         life, at = row_life(commit.ledger.ttl), self.tick()
         header_rows = self._header_rows(commit, life, renews)
         timed = [(row, at) for row in header_rows]
@@ -230,7 +248,8 @@ class CassandraHold(StoredHold):
         others = self._lister.leaving_runs(commit.ended_runs, self._index_time())
         if releasing:
             others += self._leaving(commit.ledger)
-        yield from self._write(self._calls(commit, at), others, last)
+        writing = self._write(self._calls(commit, at), others, last)
+        yield from together([index.write(self._database, beside), writing]) if beside else writing
         for row, written_at in timed:
             self._note_rows([row], written_at)
         if any(row.part == layout.BORN for row in header_rows):
@@ -244,7 +263,7 @@ class CassandraHold(StoredHold):
         with suppress(UnreadableError):
             old_runs = runs_of((yield from thread.detached().survey()))
         before, at = self.tick(), self.tick()
-        commit = yield from self._enter(commit, must_move=True)
+        commit, _ = yield from self._enter(commit, must_move=True)
         if commit.is_empty:
             switch: list[Change] = [state_row(commit.header, commit.ledger, MARKER_LIFE)]
         else:
@@ -313,6 +332,7 @@ class CassandraHold(StoredHold):
     def _leaving(self, ledger: Ledger) -> list[Call]:
         self._stop()  # so that no renewal follows
         calls = self._lister.leaving_all_but(ledger.listing, self._index_time())
+        calls += self._fill_slot(None)
         return [*calls, call_for(self._owner, self._no_claim(), self._backend.claim_time() + 1)]
 
     def _summary(self, commit: Commit, at: int, renews: bool = False) -> list[Call]:
@@ -326,13 +346,23 @@ class CassandraHold(StoredHold):
         life = math.ceil(row_life(commit.ledger.ttl))
         return [(statements.PUT_SUMMARY, (at, life, summary, self._owner))]
 
-    def _enter(self, commit: Commit, must_move: bool) -> Steps[Commit]:
+    def _enter(self, commit: Commit, must_move: bool) -> Steps[tuple[Commit, list[Call]]]:
+        """Where a thread only moves up in its lists, the calls for that can go beside its rows."""
         labels, life = self.thread.labels, row_life(commit.ledger.ttl)
         new = next_listing(commit, scopes_of(relabelled(labels, commit.labels).values()), must_move)
         scopes = scopes_of(labels.values())
         calls = self._lister.entering(commit, new, scopes, self._index_time(), life)
-        yield from index.write(self._database, calls)
-        return commit._replace(ledger=commit.ledger._replace(listing=new))
+        old = commit.ledger.listing
+        only_moves = (
+            old
+            and new
+            and old[1:] == new[1:]
+            and not (must_move or commit.new_runs or commit.labels)
+        )
+        if not only_moves:
+            yield from index.write(self._database, calls)
+        commit = commit._replace(ledger=commit.ledger._replace(listing=new))
+        return commit, calls if only_moves else []
 
     def _index_time(self) -> int:
         return max(self.tick(), self.thread.last_at)

@@ -1,7 +1,7 @@
 """A lazy connection to PostgreSQL with its tables.
 
-Nothing outlasts a transaction, neither a lock, a setting nor a prepared statement. So it works
-behind a pooler, and a turn holds a connection only while its statements run.
+No lock or setting outlasts a transaction. So it works behind a pooler, and a turn holds a
+connection only while its statements run.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import logging
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -133,6 +134,8 @@ class Database:
                         f"({error}). Have the statements of schema_sql() run"
                     ) from None
             missing = []
+        with suppress(psycopg.Error):
+            yield from self._pool.learn_of_pooler()
         self._missing = missing
         return missing
 

@@ -39,6 +39,9 @@ class Job(NamedTuple):
     begins_block: bool = False  # the first statement works only after BEGIN
 
 
+_ASK_FOR_PID = Job([("SELECT pg_backend_pid()", ())])
+
+
 def pool_for(source: Source) -> Pool:
     if isinstance(source, AsyncConnectionPool):
         return CallersAsyncPool(source)
@@ -65,6 +68,7 @@ class Pool:
     def __init__(self, conninfo: Any, options: Any = None) -> None:
         self._conninfo = conninfo
         self._options = options
+        self._may_prepare = False
         self._pool: ConnectionPool[Any] | None = None
         self._reset()
 
@@ -73,6 +77,11 @@ class Pool:
             self._after_fork()
         rows: Rows = yield Wait(lambda: self._run(job), lambda: self._arun(job))
         return rows
+
+    def learn_of_pooler(self) -> Steps[None]:
+        """A pooler gives its clients process ids of its own, and may lose what they prepare."""
+        on_server, as_told = yield from self.run(_ASK_FOR_PID)
+        self._may_prepare = on_server == as_told
 
     def close(self) -> Steps[None]:
         pool, self._pool = self._pool, None
@@ -97,8 +106,10 @@ class Pool:
             pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
             with pipeline, db.transaction() if job.begins_block else nullcontext():
                 for sql, values in job.statements:
-                    cursor.execute(sql, values, prepare=False, binary=True)
-            return cursor.fetchall() if cursor.description else []
+                    cursor.execute(
+                        sql, values, prepare=self._may_prepare and bool(values), binary=True
+                    )
+            return _answer(job, db, cursor.fetchall() if cursor.description else [])
 
     async def _arun(self, job: Job) -> Rows:
         return await asyncio.wrap_future(self._workers.submit(self._run, job))
@@ -196,8 +207,14 @@ class CallersAsyncPool(Pool):
             pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
             async with pipeline, db.transaction() if job.begins_block else nullcontext():
                 for sql, values in job.statements:
-                    await cursor.execute(sql, values, prepare=False, binary=True)
-            return await cursor.fetchall() if cursor.description else []
+                    await cursor.execute(
+                        sql, values, prepare=self._may_prepare and bool(values), binary=True
+                    )
+            return _answer(job, db, await cursor.fetchall() if cursor.description else [])
+
+
+def _answer(job: Job, db: psycopg.BaseConnection[Any], rows: Rows) -> Rows:
+    return [*rows, (db.info.backend_pid,)] if job is _ASK_FOR_PID else rows
 
 
 def _close_in(pid: int, pool: ConnectionPool[Any]) -> None:

@@ -52,7 +52,8 @@ class StoredBackend(Backend):
         self.ttl = ttl
         self.keeps_last = keeps_last
         self.cache = ThreadCache()
-        self._is_prepared = False
+        self.delay = 0.0  # seconds for which what a run adds may wait
+        self.is_prepared = False
         self.indexed = indexed
         self._complete: set[str] = set()
         self._keys_read_at = -math.inf
@@ -125,12 +126,10 @@ class StoredBackend(Backend):
 
     def prepare_to_write(self) -> Steps[None]:
         """A new database is indexed from the start."""
-        if self._is_prepared:
-            return
         yield from self._read_keys()
         if not self._complete and not (yield from self._has_threads()):
             yield from self.mark_indexed(self.indexed)
-        self._is_prepared = True
+        self.is_prepared = True
 
     def state_keys(self, thread_id: str | None) -> Steps[list[str]]:
         inputs.check_key(thread_id or "", "thread_id")

@@ -63,7 +63,8 @@ class ClaimedHold(Hold):
     def _renew(self) -> Steps[None]: ...
 
     def take(self, timeout: float | None, gives_way: bool) -> Steps[None]:
-        yield from self._backend.prepare_to_write()
+        if not self._backend.is_prepared:
+            yield from self._backend.prepare_to_write()
         self._ticket = yield from self._backend.ticket()
         self._id = self._new_id()
         began, attempts = time.monotonic(), 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -28,6 +29,7 @@ from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import DONE, Steps, in_thread, run
 from langgraph_nappai.format.chunks import Branch, Cipher, seal
 from langgraph_nappai.format.layout import LARGEST_STATE, MARKER_LIFE
+from langgraph_nappai.format.matching import SHORTEST_SLICE
 from langgraph_nappai.format.records import (
     FORMAT,
     ROOT,
@@ -35,15 +37,19 @@ from langgraph_nappai.format.records import (
     Header,
     Label,
     Survey,
+    Writes,
     runs_of,
     tips_of,
     values_of,
 )
+from langgraph_nappai.format.values import Chunker
 
 if TYPE_CHECKING:
     from langgraph_nappai.backends.stored.backend import StoredBackend
 
 DELAY = 0.02  # seconds for which what is added waits for more to go with it
+_LONGEST_DELAY = 1
+_WORTH_MEASURING = 1024 * 1024  # bytes of chunks
 _SUBGRAPHS_REMEMBERED = 1000
 
 
@@ -75,6 +81,7 @@ class StoredHold(ClaimedHold):
         self._found_head = ""
         self._stored = Header()  # as the last commit left it
         self._changes: list[Change] = []
+        self._unshared: list[tuple[Writes, Put, Cipher]] = []  # task writes that have not been sent
         self._labels: dict[str, Label | None] = {}
         self._runs: dict[str, bool] = {}  # whether each is new or has ended
         self._known_run: str | None = None
@@ -113,11 +120,15 @@ class StoredHold(ClaimedHold):
     ) -> None:
         self.check()
         thread = self.thread
+        if sum(len(branch.data) for branch in thread.shareable) > _WORTH_MEASURING:
+            _check_sizes(entries)
         rows = [row for ns, entry in entries for row in self._rows(ns, entry, self._tag)]
         self._changes += self._chunks((entry for _, entry in entries), thread.shareable, cipher)
         self._changes += rows
         for ns, entry in entries:
             self._remember(ns, entry)
+            if ns == ROOT and len(entry.writes) == len(rows) == 1:
+                self._unshared.append((entry.writes[0], rows[0], cipher))
         if labels:
             self._labels.update(labels)
             thread.labels = relabelled(thread.labels, labels)
@@ -128,6 +139,7 @@ class StoredHold(ClaimedHold):
 
     def drop(self, dropped: Survey, kept: Survey) -> None:
         self.check()
+        self._unshared.clear()  # or they might point at chunks that go now
         thread = self.thread
         chains = {tip.chain for tip in tips_of(values_of(dropped))}
         chains -= {tip.chain for tip in tips_of(values_of(kept))}
@@ -225,12 +237,15 @@ class StoredHold(ClaimedHold):
 
     def _note_addition(self) -> None:
         self._additions += 1
-        self._flush = self._flush or Alarm(DELAY, self._commit_meanwhile)
+        self._flush = self._flush or Alarm(max(DELAY, self._backend.delay), self._commit_meanwhile)
 
     def _commit_meanwhile(self) -> None:
-        self._flush = None
+        """A worker that is overloaded commits slowly, and so commits less often."""
+        self._flush, began = None, time.monotonic()
         with suppress(NappaiError):  # the next commit tries again, and tells its caller
             run(self.commit())
+            wanted = min(10 * (time.monotonic() - began), _LONGEST_DELAY)
+            self._backend.delay += (wanted - self._backend.delay) / 8
 
     def _commit_namespace(self, ns: str) -> Steps[None]:
         is_due = any(change.section == CHECKPOINTS + ns for change in self._changes.copy())
@@ -258,6 +273,7 @@ class StoredHold(ClaimedHold):
             if self._flush:
                 self._flush.cancel()
             self._flush = None
+            self._share_writes()
             commit = Commit(
                 header=header,
                 ledger=self._ledger(header),
@@ -381,6 +397,26 @@ class StoredHold(ClaimedHold):
             self._known_run = record.run_id
             self._runs[record.run_id or ""] = True
 
+    def _share_writes(self) -> None:
+        """A task's writes come before the checkpoint that has the same bytes in its chunks.
+
+        Until they are sent, they can still be made to point there.
+        """
+        thread, entries = self.thread, self.thread.entries
+        shared: dict[int, Put] = {}
+        for old, row, cipher in self._unshared:
+            known, child = entries.by_id.get(row.id), entries.after(row.id)
+            is_inline = not old.payload.tips and old.payload.size > SHORTEST_SLICE
+            if is_inline and known and child and child.visible:
+                chunker = Chunker(cipher, thread.shareable, thread.guard)
+                payload = chunker.shared_with(old.payload, tips_of(child.visible.values()))
+                new = old._replace(payload=payload)
+                writes = tuple(new if one is old else one for one in known.writes)
+                entries.by_id[row.id] = known._replace(writes=writes)
+                shared[id(row)] = row._replace(body=new.pack())
+        self._changes = [shared.get(id(change), change) for change in self._changes]
+        self._unshared.clear()
+
     def _revise(self) -> None:
         self.thread.ledger = self.thread.ledger._replace(revision=new_tag())
         self.thread.last_records.clear()
@@ -388,9 +424,6 @@ class StoredHold(ClaimedHold):
     def _rows(
         self, ns: str, entry: Entry, tag: str | None, thread: StoredThread | None = None
     ) -> Iterator[Put]:
-        size = sum(value.size for value in entry.values()) if tag else 0
-        if size > LARGEST_STATE:
-            raise ValueError(f"this state takes {size:,} bytes, the limit is {LARGEST_STATE:,}")
         parts = {layout.CHILD + child: b"" for child in entry.children}
         for writes in entry.writes:
             body = writes.pack()
@@ -416,6 +449,12 @@ class StoredHold(ClaimedHold):
                     for end, nonce, body in branch.packed(low, tip.end, cipher)
                 ]
         return rows
+
+
+def _check_sizes(entries: Sequence[tuple[str, Entry]]) -> None:
+    for _, entry in entries:
+        if (size := sum(value.size for value in entry.values())) > LARGEST_STATE:
+            raise ValueError(f"this state takes {size:,} bytes, the limit is {LARGEST_STATE:,}")
 
 
 def state_row(header: Header, ledger: Ledger, life: float) -> Put:
