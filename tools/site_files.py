@@ -8,6 +8,7 @@ PROJECT = Path(__file__).parents[1]
 PATTERNS = [
     "README.md",
     "CHANGELOG.md",
+    "CONTRIBUTING.md",
     "LICENSE",
     "docs/*",
     "examples/**/*.py",

@@ -1,1 +1,1 @@
-"""Values to bytes and back. docs/stored-format.md describes the result."""
+"""Values to bytes and back. CONTRIBUTING.md describes the result."""

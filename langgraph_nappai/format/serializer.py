@@ -37,7 +37,7 @@ PLAIN_ONLY = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _PLAIN = {type(None), bool, int, float, str, bytes, list, dict}
-_MAY_BE_BINARY = re.compile(rb"[\xc4-\xc9\xd4-\xd8]")  # how bytes and extensions begin
+MAY_BE_BINARY = re.compile(rb"[\xc4-\xc9\xd4-\xd8]")  # how bytes and extensions begin
 _HOW_TO_ALLOW = "pass serde=ExactSerializer(allow=[{}])"
 # What an `EncryptedSerializer` wraps when its caller has chosen only a key.
 _UNCHOSEN = [
@@ -260,7 +260,7 @@ def pack_tree(value: Any, objects: exact.Objects) -> bytes:
 
 def is_plain(packed: object, data: bytes) -> bool:
     """Whether what MessagePack made `data` of is only dicts, lists and scalars, at C speed."""
-    if not _MAY_BE_BINARY.search(data):
+    if not MAY_BE_BINARY.search(data):
         return True
     level = [packed]
     while level and _PLAIN.issuperset(map(type, level)):

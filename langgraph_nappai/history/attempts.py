@@ -33,20 +33,20 @@ class Attempts:
         self, session: Session, messages: Sequence[Any], newest: Newest | None
     ) -> Steps[None]:
         """Add messages after `newest`, which is read if None. If one cannot be stored, none is."""
-        bodies, given, have_ids = [], [], True
+        bodies, given, names = [], [], []
         for index, one in enumerate(messages):
             label = f"messages[{index}]"
             bodies.append(rows.encode(one, label))
             message = rows.without_new_id(one, label)  # a made-up id would differ in a retry
             given.append(bodies[-1] if message is one else rows.encode(message, label))
-            have_ids = have_ids and bool(message.id)
+            names.append(message.id)
         key = hashlib.sha256("\n".join([*given, repr(session.id)]).encode()).digest()
         failed_at, ids = self._failed.get(key, (0, []))
         if ids and time.monotonic() - failed_at < _RETRY_WINDOW:
             since = yield from session.stamps(None, ids[0])
             if since.keys() - ids:
                 # The session has gone on. Only an id proves that a stored message is this one.
-                ids = [id for id in ids if have_ids and id in since]
+                ids = [id for id in ids if all(names) and id in since]
             newest = None
         else:
             ids = []
@@ -55,7 +55,7 @@ class Attempts:
         ids = ids + self._new_ids(newest.ticks, len(bodies) - len(ids))
         self._failed.pop(key, None)
         try:
-            yield from session.append(ids, bodies, newest)
+            yield from session.append(ids, bodies, names, newest)
         except BaseException:
             self._failed[key] = (time.monotonic(), ids)
             if len(self._failed) > _FAILURES_REMEMBERED:

@@ -31,8 +31,8 @@ def index_id(message_id: str) -> UUID:
     return row_id(0, _INDEX | int.from_bytes(hashed.digest()))
 
 
-def index_entry(row: Row) -> Row | None:
-    id = message_id(row)
+def index_entry(row: Row, known_id: str | None = None) -> Row | None:
+    id = known_id or message_id(row)
     return Row(index_id(id), str(row.id), row.written) if id else None
 
 

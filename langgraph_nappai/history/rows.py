@@ -11,6 +11,7 @@ from operator import getitem
 from typing import Any, NamedTuple
 from uuid import UUID
 
+import ormsgpack
 from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from pydantic_core import to_jsonable_python
@@ -18,7 +19,7 @@ from pydantic_core import to_jsonable_python
 from langgraph_nappai.core.errors import UnreadableError, UnreadableMessageError
 from langgraph_nappai.core.paths import culprit
 from langgraph_nappai.format.exact import RefusedError
-from langgraph_nappai.format.serializer import DEFAULT, EXACT, pack_tree
+from langgraph_nappai.format.serializer import DEFAULT, EXACT, MAY_BE_BINARY, PLAIN_ONLY, pack_tree
 from langgraph_nappai.history.backend import Row
 
 LARGEST_MESSAGE = 32 * 1024 * 1024  # bytes of JSON
@@ -63,9 +64,11 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
     if message.type not in _READABLE:
         raise ValueError(f"{refusal}: LangChain cannot read back its type, {message.type!r}")
     try:
-        names, notes = message.model_dump(warnings="error"), _Notes([], [])
-        fields = {name: getattr(message, name, dumped) for name, dumped in names.items()}
-        row = {"type": message.type, "data": _readable(fields, ["data"], notes)}
+        data, notes = message.model_dump(warnings="error"), _Notes([], [])
+        fields = {name: getattr(message, name, dumped) for name, dumped in data.items()}
+        if not _is_json(fields):
+            data = _readable(fields, ["data"], notes)
+        row = {"type": message.type, "data": data}
         body = _dumps(row | {name: some for name, some in notes._asdict().items() if some})
     except (TypeError, ValueError, RecursionError):
         raise ValueError(f"{refusal}: {_fault(message, label)}") from None
@@ -79,6 +82,14 @@ def as_json(part: object) -> str:
     """Raises on what no row can hold."""
     notes = _Notes([], [])
     return _dumps([_readable(part, [], notes), notes])
+
+
+def _is_json(value: object) -> bool:
+    """A quick check, which may say no where the answer is yes."""
+    try:
+        return not MAY_BE_BINARY.search(ormsgpack.packb(value, option=PLAIN_ONLY))
+    except TypeError:
+        return False
 
 
 def _dumps(plain: object) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
@@ -140,9 +141,15 @@ class Session:
         stamps = yield from self.stamps(1, None)
         return next((Newest(id.time, written) for id, written in stamps.items()), Newest())
 
-    def append(self, ids: list[UUID], bodies: list[str], newest: Newest) -> Steps[None]:
+    def append(
+        self, ids: list[UUID], bodies: list[str], names: list[str | None], newest: Newest
+    ) -> Steps[None]:
+        """`names` are the messages' own ids, as far as they are known."""
+
         def write(at: int) -> Steps[None]:
-            return self.write(Change([Row(*row, at) for row in zip(ids, bodies, strict=True)]))
+            return self.write(
+                Change([Row(*row, at) for row in zip(ids, bodies, strict=True)]), names
+            )
 
         at = max(now(), newest.written + 1)
         if newest.ticks:
@@ -152,7 +159,7 @@ class Session:
         if cleared > at:
             yield from write(cleared + 1)
 
-    def write(self, change: Change) -> Steps[None]:
+    def write(self, change: Change, names: Sequence[str | None] = ()) -> Steps[None]:
         added, edited = (
             [overflow.split(row, self.keys.largest_row) for row in some]
             for some in (change.added, change.edited)
@@ -163,7 +170,7 @@ class Session:
             added=self._sealed(short[: len(added)], self._backend.checksums_rows),
             edited=self._sealed(short[len(added) :], self._backend.checksums_rows),
             marks=self._sealed(chunks, checksum=False) + self._sealed(change.marks),
-            by_id=[entry for entry in map(marks.index_entry, short) if entry],
+            by_id=[*filter(None, starmap(marks.index_entry, zip_longest(short, names)))],
         )
         yield from self._backend.write(self.id, stored)
         for row in short:

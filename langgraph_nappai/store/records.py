@@ -1,4 +1,4 @@
-"""How an item is laid out in rows. docs/stored-format.md describes the table."""
+"""How an item is laid out in rows. CONTRIBUTING.md describes the table."""
 
 from __future__ import annotations
 

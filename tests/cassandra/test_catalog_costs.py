@@ -12,6 +12,7 @@ from langgraph_nappai.backends.cassandra.index import DROP_GAP, LAST, SETTLED, n
 from langgraph_nappai.checkpoint.metadata import scope_of
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.steps import run
+from tests.support.chat_worker import until
 from tests.support.graphs import echo_graph, put, say, thread
 from tests.support.tables import clock_off_by, watching
 
@@ -106,3 +107,32 @@ def test_an_old_thread_can_be_entered_where_tombstones_were_tidied(worker):
     run(saver._database.write([(DROP_GAP, (now() - SETTLED, name, "", LAST))]))
     saver.update_thread("t", {"user_id": "bo"})
     assert [found.thread_id for found in saver.list_threads(filter={"user_id": "bo"})] == ["t"]
+
+
+def test_pending_threads_are_listed_without_a_row_for_each_other_thread(worker):
+    asyncio.run(fill(saver := worker(), 200))
+    stream = echo_graph(worker()).stream(
+        {"messages": ["hi"]}, thread("running"), stream_mode="values"
+    )
+    cancelled = echo_graph(worker()).stream(
+        {"messages": ["hi"]}, thread("cancelled"), stream_mode="values"
+    )
+    next(stream), next(cancelled), cancelled.close()
+    until(lambda: saver.get_thread("running"))
+    with watching() as requests:
+        found = saver.list_threads(status="pending")
+    assert {one.thread_id for one in found} == {"running", "cancelled"}
+    assert sum(len(request.rows) for request in requests) < 40
+    list(stream)
+    assert [one.thread_id for one in saver.list_threads(status="pending", limit=5)] == ["cancelled"]
+
+
+def test_removed_metadata_leaves_later_turns_no_tombstones_to_read(worker):
+    say(graph := echo_graph(saver := worker()), "hi", thread(user_id="ana"))
+    for value in (1, None):
+        saver.update_thread("t", dict.fromkeys(map(str, range(1200)), value))
+    say(graph, "hi")
+    with watching() as requests:
+        say(graph, "hi")
+    assert [request.future.warnings for request in requests if request.future.warnings] == []
+    assert worker().get_thread("t").metadata == {"user_id": "ana"}

@@ -16,7 +16,7 @@ TURN = [HumanMessage("q"), AIMessage("call"), AIMessage("result"), AIMessage("a"
 
 
 @pytest.mark.parametrize("creator", ["ours", "theirs"])
-def test_the_incumbent_and_ours_share_a_table(on_cassandra, cassandra, creator):
+def test_the_community_history_and_ours_share_a_table(on_cassandra, cassandra, creator):
     name = f"{on_cassandra.prefix()}_Made_By_{creator}"
     ours = on_cassandra.memory(f" {name} ")("s")
     if creator == "ours":
@@ -159,11 +159,13 @@ def test_the_index_adds_no_request_to_a_large_write(on_cassandra):
     assert len(requests) == 2  # the other asks when the empty session was cleared
 
 
-def test_the_rows_of_the_incumbent_are_paged_and_it_reads_a_forked_session(on_cassandra, cassandra):
+def test_the_rows_of_the_community_are_paged_and_it_reads_a_forked_session(on_cassandra, cassandra):
     name = f"{on_cassandra.prefix()}_chat"
     memory = on_cassandra.memory(name)
     messages = [HumanMessage(str(number), id=str(number)) for number in range(6)]
-    memory("t").add_messages(messages[::-1])  # their index entries outlast the incumbent's clear
+    memory("t").add_messages(
+        messages[::-1]
+    )  # their index entries outlast langchain-community's clear
     theirs = CassandraChatMessageHistory("t", cassandra.session, cassandra.name, name)
     theirs.clear()
     theirs.add_messages(messages)

@@ -1,4 +1,4 @@
-"""`history=` where it takes a database to show: cost, real restarts, and the incumbent's rows."""
+"""`history=` where it takes a database to show: cost, real restarts, and langchain-community's rows."""
 
 import contextlib
 
@@ -50,7 +50,7 @@ def test_three_processes_carry_on_one_conversation(on_cassandra, cassandra):
     assert texts(theirs.messages) == expected
 
 
-def test_the_incumbents_clear_also_ends_a_summary(on_cassandra, cassandra):
+def test_the_communitys_clear_also_ends_a_summary(on_cassandra, cassandra):
     table = f"{on_cassandra.prefix()}_chat"
     graph = echo_graph(InMemoryCheckpointer(history=on_cassandra.memory(table)))
     say(graph, "private")

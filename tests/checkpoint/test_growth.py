@@ -12,7 +12,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from benchmarks.workload import SupportChat
 from langgraph_nappai import InMemoryCheckpointer
+from tests.support.faults import postpone_commits
 from tests.support.graphs import thread
 from tests.support.memory import held_by
 from tests.support.more_shapes import MORE_SHAPES
@@ -113,8 +115,13 @@ def store(request, make_saver):
             cells = "length(section) + length(id) + length(part) + ifnull(length(body), 0)"
             return file.execute(f"SELECT sum({cells}) FROM nappai_rows").fetchone()[0]
 
+    def in_postgres():
+        cells = "octet_length(section || id || part) + coalesce(length(body), 0)"
+        return place.server.execute(f"SELECT sum({cells}) FROM {place.schema}.{name}_rows")[0][0]
+
     with watching() as requests:
-        cost = in_file if backend == "sqlite" else lambda: sum(one.sent for one in requests)
+        costs = {"sqlite": in_file, "postgres": in_postgres}
+        cost = costs.get(backend, lambda: sum(one.sent for one in requests))
         yield functools.partial(place.saver, name), cost
 
 
@@ -130,7 +137,9 @@ def check_late_turn(store, shape, durability="async", encrypted=False, fresh=Fal
     assert comparable(state(shape, worker())) == expected(shape, 30)
 
 
-@pytest.mark.parametrize("make_saver", quick(["ram", "sqlite", "cassandra"], "ram"), indirect=True)
+@pytest.mark.parametrize(
+    "make_saver", quick(["ram", "sqlite", "postgres", "cassandra"], "ram"), indirect=True
+)
 @pytest.mark.parametrize("shape", quick(ALL, *QUICK))
 def test_a_late_turn_stays_within_its_budget(store, shape):
     check_late_turn(store, shape)
@@ -156,7 +165,7 @@ def test_the_budgets_hold_under_all_settings(store, shape, durability, encrypted
     check_late_turn(store, shape, durability, encrypted)
 
 
-@pytest.mark.parametrize("make_saver", ["sqlite", "cassandra"], indirect=True)
+@pytest.mark.parametrize("make_saver", ["sqlite", "postgres", "cassandra"], indirect=True)
 @pytest.mark.parametrize("shape", quick(ALL, "nested_subgraphs"))
 def test_a_fresh_worker_for_each_turn_stores_no_more(store, shape):
     check_late_turn(store, shape, fresh=True)
@@ -247,3 +256,16 @@ def test_the_production_turn_takes_at_most_12_requests(on_cassandra):
 def test_keep_last_adds_at_most_two_requests_a_turn(on_cassandra, shape):
     keeping_all = requests_a_turn(shape, on_cassandra.saver(), 30, "sync")
     assert requests_a_turn(shape, on_cassandra.saver(keep_last=5), 30, "sync") <= keeping_all + 2
+
+
+@pytest.mark.parametrize("durability", ["sync", "async"])
+@pytest.mark.parametrize("make_saver", ["sqlite", "postgres"], indirect=True)
+def test_each_message_of_the_support_chat_is_stored_once(store, durability, monkeypatch):
+    postpone_commits(monkeypatch)  # or else a pause may part a task's writes from their step
+    make_worker, cost = store
+    chat = SupportChat(make_worker(), 20)
+    for turn in range(20):
+        chat.turn(turn, "t", durability=durability)
+    assert cost() / 20 <= 7500
+    history = list(SupportChat(make_worker(), 0).graph.get_state_history(thread()))
+    assert history[1].tasks[0].result == {"messages": chat.script[-1][-1:]}

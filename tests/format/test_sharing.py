@@ -13,11 +13,12 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Overwrite, Send
 from pydantic import BaseModel
 
+from langgraph_nappai import InMemoryCheckpointer
 from langgraph_nappai.format.chunks import link
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import Writes
 from langgraph_nappai.format.values import Chunker, Target
-from tests.support.graphs import plain
+from tests.support.graphs import plain, put, thread
 
 CIPHER = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16).cipher
 edits = st.tuples(
@@ -121,3 +122,23 @@ def test_a_write_that_carries_the_conversation_shares_it(carrier):
     assert codec.load(serialized) == serde.loads_typed(serde.dumps_typed(given))
     assert len(messages) == 100
     assert len(payload.literal) + sum(len(b.data) for b in branches) < channel.size + 1000
+
+
+def test_scattered_edits_take_few_lookups_through_the_whole_value(monkeypatch):
+    from langgraph_nappai.format import matching
+
+    real, reach = matching._slice_around, []
+
+    def counting(data, at, places):
+        reach.extend(high - low for _, low, high in places)
+        return real(data, at, places)
+
+    rows = [{"id": number, "status": "open", "note": "-" * 100} for number in range(30_000)]
+    at = put(saver := InMemoryCheckpointer(), thread(), {"rows": rows})
+    for row in rows[::75]:
+        row["status"] = "closed"
+    monkeypatch.setattr(matching, "_slice_around", counting)
+    assert (
+        saver.get_tuple(put(saver, at, {"rows": rows})).checkpoint["channel_values"]["rows"] == rows
+    )
+    assert sum(reach) < 60 * 4_000_000

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from langgraph_nappai.backends.cassandra import index, statements
@@ -28,6 +29,7 @@ from langgraph_nappai.backends.stored.rows import (
     CHUNKS,
     CLAIMS,
     HEADER,
+    LABEL,
     Change,
     Claim,
     Delete,
@@ -244,7 +246,7 @@ class CassandraHold(StoredHold):
             # Just above the label that was seen, so that a later `update_thread` stands.
             seen = None if self._starts_life(commit) else self.thread.rows.get(row.part or "")
             timed.append((row, seen.at + 1 if seen else at))
-        last = [call_for(self._owner, *one) for one in timed] + self._summary(commit, at, renews)
+        last = self._merging_removals(timed) + self._summary(commit, at, renews)
         others = self._lister.leaving_runs(commit.ended_runs, self._index_time())
         if releasing:
             others += self._leaving(commit.ledger)
@@ -255,6 +257,19 @@ class CassandraHold(StoredHold):
         if any(row.part == layout.BORN for row in header_rows):
             self._rows_seen = _Moment()
         return commit.ledger
+
+    def _merging_removals(self, timed: list[tuple[Change, int]]) -> list[Call]:
+        """Many labels go as a few ranges, or each later read would meet all their tombstones."""
+        gone = {
+            r.part: at for r, at in timed if isinstance(r, Delete) and str(r.part).startswith(LABEL)
+        }
+        kept = sorted(LABEL + part for part in self.thread.labels)
+        if len(gone) <= 4 * (len(kept) + 1):
+            return [call_for(self._owner, *one) for one in timed]
+        place = (max(gone.values()) - 1, self._owner, CHECKPOINTS, HEADER)
+        gaps = pairwise([LABEL, *kept, LABEL + HEADER])
+        others = [call_for(self._owner, *one) for one in timed if one[0].part not in gone]
+        return others + [(statements.DELETE_PARTS, (*place, *gap)) for gap in gaps]
 
     def _send_anew(self, commit: Commit) -> Steps[Ledger]:
         """Write the new rows as another generation, switch to that, and then remove the old."""

@@ -105,7 +105,7 @@ class Database:
         guard = [(_CONDITION.format(condition[0]), condition[1])] if condition else []
         lock = [] if key is None else [(_LOCK, [f"{self._tables[0].name} {key}"])]
         try:
-            yield from self._run([*lock, *guard, *statements])
+            yield from self._run([*lock, *guard, *statements], key or "")
         except errors.DivisionByZero:
             return False
         return True
@@ -164,14 +164,14 @@ class Database:
             for _ in range(_SWEEPS_AT_ONCE):
                 if not (yield from self._pool.run(Job([(f"SELECT {any_due}", ())])))[0][0]:
                     return
-                yield from self._pool.run(Job([(one, ()) for one in sweep], begins_block=True))
+                yield from self._pool.run(Job([(one, ()) for one in sweep], is_apart=True))
             self._sweep_at = time.monotonic() + _SWEEP_INTERVAL / 10
         except psycopg.Error as error:
             logger.debug("expired rows were not removed this time: %s", type(error).__name__)
 
-    def _run(self, statements: Sequence[Statement]) -> Steps[Rows]:
+    def _run(self, statements: Sequence[Statement], key: str = "") -> Steps[Rows]:
         """A transaction does no harm if it is repeated, so one whose connection broke is."""
-        job = Job([(_numbered(sql), [*map(_escaped, values)]) for sql, values in statements])
+        job = Job([(_numbered(sql), [*map(_escaped, values)]) for sql, values in statements], key)
         deadline, pause = time.monotonic() + _PATIENCE, 0.005
         while True:
             try:

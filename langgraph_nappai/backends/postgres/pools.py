@@ -8,8 +8,9 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias
 
 import psycopg
@@ -20,12 +21,14 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 from langgraph_nappai.backends.sql.statements import Statement
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.secrets import without_passwords
-from langgraph_nappai.core.steps import Steps, Wait, in_thread, outcome
+from langgraph_nappai.core.steps import Steps, Wait, in_thread, outcome, promise
 
 Source: TypeAlias = "str | ConnectionPool[Any] | AsyncConnectionPool[Any]"
 Rows: TypeAlias = list[Any]
 
 POOL_SIZE = 10
+_WORKERS = 2  # OS threads that serve async callers
+_LARGEST_GROUP = 32  # each job holds a lock until its group ends
 _URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 _LOOP_PATIENCE = 0.5  # seconds for an event loop to take up a blocking caller's statements
@@ -36,7 +39,8 @@ class Job(NamedTuple):
     """Statements that are one transaction, sent together. The last may give rows."""
 
     statements: Sequence[Statement]
-    begins_block: bool = False  # the first statement works only after BEGIN
+    key: str = ""  # of the lock that it takes
+    is_apart: bool = False  # it needs a BEGIN of its own
 
 
 _ASK_FOR_PID = Job([("SELECT pg_backend_pid()", ())])
@@ -94,7 +98,8 @@ class Pool:
 
     def _reset(self) -> None:
         self._pid, self._guard = os.getpid(), threading.Lock()
-        self._workers = ThreadPoolExecutor(POOL_SIZE, "nappai-postgres")
+        self._workers = ThreadPoolExecutor(_WORKERS, "nappai-postgres")
+        self._waiting: SimpleQueue[tuple[Job, Future[Rows]]] = SimpleQueue()
 
     def _after_fork(self) -> None:
         _inherited.append(self._pool)
@@ -102,17 +107,57 @@ class Pool:
         self._reset()
 
     def _run(self, job: Job) -> Rows:
-        with self._connection() as db, psycopg.RawCursor(db, row_factory=tuple_row) as cursor:
-            pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
-            with pipeline, db.transaction() if job.begins_block else nullcontext():
-                for sql, values in job.statements:
-                    cursor.execute(
-                        sql, values, prepare=self._may_prepare and bool(values), binary=True
-                    )
-            return _answer(job, db, cursor.fetchall() if cursor.description else [])
+        return self._run_together([job])[0]
+
+    def _run_together(self, jobs: list[Job]) -> list[Rows]:
+        """All of them in one transaction and one round trip."""
+        with self._connection() as db:
+            cursors = [psycopg.RawCursor(db, row_factory=tuple_row) for _ in jobs]
+            pipeline = (
+                db.pipeline() if len(jobs) > 1 or len(jobs[0].statements) > 1 else nullcontext()
+            )
+            with pipeline, db.transaction() if jobs[0].is_apart else nullcontext():
+                for job, cursor in zip(jobs, cursors, strict=True):
+                    for sql, values in job.statements:
+                        cursor.execute(
+                            sql, values, prepare=self._may_prepare and bool(values), binary=True
+                        )
+            return [
+                _answer(job, db, cursor.fetchall() if cursor.description else [])
+                for job, cursor in zip(jobs, cursors, strict=True)
+            ]
 
     async def _arun(self, job: Job) -> Rows:
-        return await asyncio.wrap_future(self._workers.submit(self._run, job))
+        """Group commit: what gathers while the workers are busy goes together."""
+        result: Future[Rows] = promise()
+        self._waiting.put((job, result))
+        self._workers.submit(self._serve)
+        return await asyncio.wrap_future(result)
+
+    def _serve(self) -> None:
+        group = []
+        with suppress(Empty):
+            while len(group) < _LARGEST_GROUP:
+                group.append(self._waiting.get_nowait())
+        group.sort(key=lambda one: one[0].key)  # so that two groups take their locks in one order
+        is_mixed = any(job.is_apart for job, _ in group)
+        if group and (is_mixed or not self._settle(group)):
+            for one in group:
+                self._settle([one])
+
+    def _settle(self, group: list[tuple[Job, Future[Rows]]]) -> bool:
+        """False if the server has refused one of several, which must not fail the others."""
+        try:
+            answers = self._run_together([job for job, _ in group])
+        except Exception as error:
+            if len(group) > 1 and getattr(error, "sqlstate", None):
+                return False
+            for _, result in group:
+                result.set_exception(error)
+        else:
+            for (_, result), rows in zip(group, answers, strict=True):
+                result.set_result(rows)
+        return True
 
     @contextmanager
     def _connection(self) -> Iterator[psycopg.Connection[Any]]:
@@ -197,7 +242,9 @@ class CallersAsyncPool(Pool):
         self._loop = self._loop or asyncio.get_running_loop()
         is_there = self._loop is asyncio.get_running_loop()
         # A caller that is cancelled must not cut a commit short.
-        return await (asyncio.shield(self._on_its_loop(job)) if is_there else super()._arun(job))
+        return await asyncio.shield(
+            self._on_its_loop(job) if is_there else asyncio.to_thread(self._run, job)
+        )
 
     async def _on_its_loop(self, job: Job) -> Rows:
         async with (
@@ -205,7 +252,7 @@ class CallersAsyncPool(Pool):
             psycopg.AsyncRawCursor(db, row_factory=tuple_row) as cursor,
         ):
             pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
-            async with pipeline, db.transaction() if job.begins_block else nullcontext():
+            async with pipeline, db.transaction() if job.is_apart else nullcontext():
                 for sql, values in job.statements:
                     await cursor.execute(
                         sql, values, prepare=self._may_prepare and bool(values), binary=True

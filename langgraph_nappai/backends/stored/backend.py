@@ -12,7 +12,7 @@ from typing import Any
 
 import ormsgpack
 
-from langgraph_nappai.backends.stored.claims import new_tag
+from langgraph_nappai.backends.stored.claims import Pace, new_tag
 from langgraph_nappai.backends.stored.rows import (
     SHARED,
     STATE_CHUNKS,
@@ -52,7 +52,7 @@ class StoredBackend(Backend):
         self.ttl = ttl
         self.keeps_last = keeps_last
         self.cache = ThreadCache()
-        self.delay = 0.0  # seconds for which what a run adds may wait
+        self.pace = Pace()
         self.is_prepared = False
         self.indexed = indexed
         self._complete: set[str] = set()

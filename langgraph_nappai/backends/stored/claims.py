@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 import random
 import time
+import weakref
 from abc import abstractmethod
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -30,11 +31,34 @@ logger = logging.getLogger("langgraph_nappai")
 
 LEASE = 10  # seconds for which a holder's claim counts without renewal
 _WAITERS_LEASE = 4
+_MANY_HOLDS = 16
+_LONGEST_DELAY = LEASE / 4  # seconds; each renewal commits too
 _LONGEST_POLL = 0.25  # seconds
 
 
 def new_tag() -> str:
     return new_nonce().hex()
+
+
+class Pace:
+    """How long a step may wait to be stored.
+
+    When many runs keep a worker's processor busy, each step is slow only because of the others. To
+    commit every one of those apart would slow them all further.
+    """
+
+    def __init__(self) -> None:
+        self.holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+        self._clocks = time.monotonic(), time.process_time()
+        self._is_busy = False
+
+    def delay(self, usual: float) -> float:
+        if (holds := len(self.holds)) < _MANY_HOLDS:
+            return usual
+        if (passed := time.monotonic() - self._clocks[0]) > 0.1:
+            self._is_busy = time.process_time() - self._clocks[1] > 0.8 * passed
+            self._clocks = time.monotonic(), time.process_time()
+        return max(usual, min(usual * holds, _LONGEST_DELAY)) if self._is_busy else usual
 
 
 class ClaimedHold(Hold):
@@ -78,6 +102,7 @@ class ClaimedHold(Hold):
             pause = random.uniform(0.002, 0.01) * len(rivals) + waited / 20
             yield from sleep(min(pause, _LONGEST_POLL))
         self._is_taken = True
+        self._backend.pace.holds.add(self)
         self._renewal = Alarm(LEASE / 4, self._keep_renewing)
 
     def _new_id(self) -> str:
@@ -178,6 +203,7 @@ class ClaimedHold(Hold):
 
     def _stop(self) -> None:
         self._is_released = True
+        self._backend.pace.holds.discard(self)
         if self._renewal:
             self._renewal.cancel()
 

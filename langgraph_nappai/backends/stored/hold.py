@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -48,7 +47,6 @@ if TYPE_CHECKING:
     from langgraph_nappai.backends.stored.backend import StoredBackend
 
 DELAY = 0.02  # seconds for which what is added waits for more to go with it
-_LONGEST_DELAY = 1
 _WORTH_MEASURING = 1024 * 1024  # bytes of chunks
 _SUBGRAPHS_REMEMBERED = 1000
 
@@ -237,15 +235,12 @@ class StoredHold(ClaimedHold):
 
     def _note_addition(self) -> None:
         self._additions += 1
-        self._flush = self._flush or Alarm(max(DELAY, self._backend.delay), self._commit_meanwhile)
+        self._flush = self._flush or Alarm(self._backend.pace.delay(DELAY), self._commit_meanwhile)
 
     def _commit_meanwhile(self) -> None:
-        """A worker that is overloaded commits slowly, and so commits less often."""
-        self._flush, began = None, time.monotonic()
+        self._flush = None
         with suppress(NappaiError):  # the next commit tries again, and tells its caller
             run(self.commit())
-            wanted = min(10 * (time.monotonic() - began), _LONGEST_DELAY)
-            self._backend.delay += (wanted - self._backend.delay) / 8
 
     def _commit_namespace(self, ns: str) -> Steps[None]:
         is_due = any(change.section == CHECKPOINTS + ns for change in self._changes.copy())
