@@ -54,7 +54,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Run strict mypy on the package."""
-    session.install("-e", ".[agent,cli,postgres,search]", *group("types"))
+    session.install("-e", ".[agent,cli,postgres,search,ui]", *group("types"))
     session.run("mypy")
 
 

@@ -1,4 +1,4 @@
-"""LangGraph checkpointers, chat memory and a store: in RAM, SQLite, Cassandra or Astra DB."""
+"""LangGraph checkpointers, chat memory and a store: in RAM, SQLite, PostgreSQL or Cassandra."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -20,12 +20,16 @@ from langgraph_nappai.core.errors import (
     UnreadableMessageError,
 )
 from langgraph_nappai.format.serializer import ExactSerializer
+from langgraph_nappai.health import Health
 from langgraph_nappai.history.memory import ChatHistory
 from langgraph_nappai.history.window import recent_messages
+from langgraph_nappai.operating.driving import TakeOverReport
+from langgraph_nappai.operating.inspecting import TimedMessage
+from langgraph_nappai.operating.steps import Step, Task
 from langgraph_nappai.states.results import OperationStatus, StateResult
 from langgraph_nappai.transfer.copier import CopyReport, acopy_threads, copy_threads
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the rest works without a driver, `sqlite3` or `langchain`.
 # Those that need an extra are not in `__all__`, so that `import *` needs none.
@@ -77,6 +81,7 @@ __all__ = [
     "ChatHistory",
     "CopyReport",
     "ExactSerializer",
+    "Health",
     "InMemoryChatMemory",
     "InMemoryCheckpointer",
     "MissingCheckpointError",
@@ -88,11 +93,15 @@ __all__ = [
     "SqliteChatMemory",
     "SqliteCheckpointer",
     "StateResult",
+    "Step",
     "StorageError",
+    "TakeOverReport",
+    "Task",
     "ThreadBusyError",
     "ThreadDeletedError",
     "ThreadInfo",
     "ThreadLimitError",
+    "TimedMessage",
     "UnreadableMessageError",
     "acopy_threads",
     "copy_threads",

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint import inbox
-from langgraph_nappai.checkpoint.backend import Backend, Thread
-from langgraph_nappai.checkpoint.metadata import MetadataRules, labels_of, metadata_of
-from langgraph_nappai.checkpoint.run import Run
+from langgraph_nappai.checkpoint.backend import Backend, Thread, ThreadSearch
+from langgraph_nappai.checkpoint.metadata import MetadataRules, labels_of, metadata_of, scope_of
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import MissingStateError, NappaiError, StorageError
-from langgraph_nappai.core.private import running_config
+from langgraph_nappai.core.clock import now
+from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import (
     DONE,
     Closing,
@@ -34,35 +32,19 @@ from langgraph_nappai.format.serializer import DEFAULT
 from langgraph_nappai.health import Health, HealthCheck
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.mirror.mirror import HistoryFactory
-from langgraph_nappai.states import results
-from langgraph_nappai.states.encoding import SavedState
-from langgraph_nappai.states.results import OperationStatus, StateResult
+from langgraph_nappai.named_states import NamedStates
+from langgraph_nappai.operating.driving import DrivingSaver, Graph
 from langgraph_nappai.threads import Threads
-from langgraph_nappai.upkeep import SaverWithUpkeep
 
-logger = logging.getLogger("langgraph_nappai")
+if TYPE_CHECKING:
+    from langgraph_nappai.ui.server import Page
+
 
 INDEXED_METADATA = ("user_id",)
 _LARGEST_LABEL = 16_000  # characters, as every read of the thread brings them along
 
 
-def _mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a dict, not {type(given).__name__}")
-    if not all(isinstance(key, str) for key in given):
-        raise TypeError(f"the keys of {name} must be strings")
-    return given
-
-
-def _filter(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    wanted = _mapping(given or {}, "filter")
-    nested = (name for value in wanted.values() if isinstance(value, Mapping) for name in value)
-    if operators := [name for name in (*wanted, *nested) if str(name).startswith("$")]:
-        raise ValueError(f"filter has no operator {operators[0]}: each value must be equal")
-    return wanted
-
-
-class Checkpointer(SaverWithUpkeep, Closing):
+class Checkpointer(DrivingSaver, NamedStates, Closing):
     def __init__(
         self,
         backend: Backend,
@@ -120,6 +102,8 @@ class Checkpointer(SaverWithUpkeep, Closing):
         before: str | None = None,
         locked: bool | None = None,
         include_expired: bool = False,
+        older_than: inputs.Duration | None = None,
+        oldest_first: bool = False,
     ) -> Steps[list[ThreadInfo]]:
         """Threads with this status and these metadata values, the last written first.
 
@@ -130,16 +114,62 @@ class Checkpointer(SaverWithUpkeep, Closing):
             before: The `cursor` of the last thread of the page before.
             locked: Only threads that a run or a `lock` has or, if False, that are free.
             include_expired: Also those of which only a transcript is left.
+            older_than: Only threads that were last written so many seconds ago, or a `timedelta`.
+            oldest_first: Reverse the order. Pages then follow in that order too.
         """
+        age = inputs.seconds(older_than, "older_than", allow_zero=True)
         query = inbox.ThreadQuery(
             None if inputs.is_blank(status) else parse_status(str(status)),
-            _filter(filter),
+            inputs.metadata_filter(filter),
             inputs.optional_count(limit, "limit"),
             None if inputs.is_blank(before) else inbox.parse_cursor(before),
             None if inputs.is_blank(locked) else inputs.flag(locked, "locked"),
             self._has_transcript if inputs.flag(include_expired, "include_expired") else None,
+            None if age is None else max(now() - int(age * 10**6), 0),
+            inputs.flag(oldest_first, "oldest_first"),
         )
         return inbox.Search(self.serde, self.threads.turns, query).run()
+
+    def _count_threads(
+        self, *, filter: Mapping[str, Any] | None = None, limit: inputs.Count = 1000
+    ) -> Steps[dict[str, int] | None]:
+        """The number of threads with each status, counted up to `limit`, from the index alone.
+
+        It is None where the index cannot tell: on Cassandra, and for a `filter` of other than one
+        indexed key.
+        """
+        scopes = {
+            key: scope_of(key, one) or "" for key, one in inputs.metadata_filter(filter).items()
+        }
+        if len(scopes) > 1 or not all(scopes.values()):
+            return None
+        yield from self.threads.turns.commit_all()
+        return (
+            yield from self.threads.backend.count(
+                ThreadSearch(scopes=scopes), inputs.count(limit, "limit")
+            )
+        )
+
+    def serve(
+        self, graph: Graph | None = None, port: inputs.Count = 0, **invoke_options: Any
+    ) -> Page:
+        """Start the web page on loopback, in the background. It needs the `ui` extra.
+
+        Open the result's `url`, which has the token. `close()` or a `with` block stops it.
+
+        Args:
+            graph: With it, the page answers, retries and abandons. Without, it only reads.
+            port: By default any that is free.
+            **invoke_options: For the runs that the page starts, as for `answer`.
+        """
+        try:
+            from langgraph_nappai.ui.server import Page
+        except ImportError as error:
+            raise ImportError(
+                'the page needs an extra: pip install "langgraph-nappai[ui]"'
+            ) from error
+        bound = None if graph is None else self._bound(graph)
+        return Page(self, bound, inputs.count(port, "port"), invoke_options)
 
     def _has_transcript(self, thread: Thread) -> Steps[bool]:
         if thread.header.kept_for is None:
@@ -148,7 +178,10 @@ class Checkpointer(SaverWithUpkeep, Closing):
 
     def _update_thread(self, thread_id: inputs.Id, metadata: Mapping[str, Any]) -> Steps[None]:
         """Set keys of a thread's metadata, or with None remove them. No checkpoint is made."""
-        name, given = inputs.identifier(thread_id, "thread_id"), _mapping(metadata, "metadata")
+        name, given = (
+            inputs.identifier(thread_id, "thread_id"),
+            inputs.mapping(metadata, "metadata"),
+        )
         values = {k: str(v) if isinstance(v, UUID) else v for k, v in given.items()}
         thread = yield from self.threads.turns.read(name, use=False)
         if not (thread.latest or thread.labels or thread.header.kept_for is not None):
@@ -178,16 +211,18 @@ class Checkpointer(SaverWithUpkeep, Closing):
             names = inputs.identifiers(thread_ids, "thread_ids")
             yield from self._erase(names, transcript_is_gone)
             return names
-        if not _filter(filter):
+        if not inputs.metadata_filter(filter):
             raise ValueError("filter must not be empty, as that would erase every thread")
-        query = inbox.ThreadQuery(metadata=_filter(filter), include_expired=lambda _: ready(True))
+        query = inbox.ThreadQuery(
+            metadata=inputs.metadata_filter(filter), include_expired=lambda _: ready(True)
+        )
         search = inbox.Search(self.serde, self.threads.turns, query)
-        found = yield from search.run()
+        found = yield from search.run(despite_unreadable=True)
         yield from self._erase([info.thread_id for info in found], transcript_is_gone)
         if search.unreadable:
             raise StorageError(
                 f"{len(found)} threads were erased, but {len(search.unreadable)} unreadable ones "
-                f"may match too, such as {search.unreadable[0]!r}: delete those by their ids"
+                f"may match too, such as {min(search.unreadable)!r}: delete those by their ids"
             )
         return [info.thread_id for info in found]
 
@@ -248,106 +283,6 @@ class Checkpointer(SaverWithUpkeep, Closing):
         )
         return (yield from self._describe(turn.hold.thread))
 
-    def _save(
-        self,
-        state: Any,
-        key: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        *,
-        thread_id: inputs.Id | None = None,
-        shared: bool = False,
-    ) -> Steps[StateResult]:
-        """Keep a copy of `state` under `key`, which is generated if blank.
-
-        During a run, a key belongs to the run's thread. Outside a run, it is shared.
-
-        Args:
-            metadata: Stored with the state, and returned when it is loaded.
-            thread_id: Use this thread's keys, wherever the call is made.
-            shared: Use the shared keys, even during a run.
-        """
-        name = results.new_key() if inputs.is_blank(key) else results.clean_key(key)
-        make_metadata = results.metadata_maker(metadata)
-        owner = self._owner(thread_id, shared)
-        backend, stored = self.threads.backend, dict[str, Any]()
-
-        def make(saves: int) -> SavedState:
-            stored.update(make_metadata(saves + 1))
-            return backend.state_form.of(self.serde, saves + 1, state, stored)
-
-        def save() -> Steps[StateResult]:
-            yield from self._write_state(owner, name, make)
-            return StateResult(OperationStatus.SAVED, name, self, stored, _state=state)
-
-        result = yield from self._report("save", name, owner, save)
-        if result.error:
-            logger.warning("%s", result.error)
-        return result
-
-    def _load(
-        self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
-    ) -> Steps[StateResult]:
-        """A copy of exactly what was saved under `key`. If nothing was, the status is `error`."""
-        name, owner = results.clean_key(key), self._owner(thread_id, shared)
-
-        def load() -> Steps[StateResult]:
-            found = yield from self.threads.backend.read_state(owner, name)
-            if found is None:
-                raise MissingStateError("nothing is saved under that key")
-            state, metadata = found.open(self.serde)
-            return StateResult(OperationStatus.LOADED, name, self, metadata, _state=state)
-
-        return self._report("load", name, owner, load)
-
-    def _clear(
-        self, key: str, *, thread_id: inputs.Id | None = None, shared: bool = False
-    ) -> Steps[StateResult]:
-        """Remove what is saved under `key`, if anything is."""
-        name, owner = results.clean_key(key), self._owner(thread_id, shared)
-
-        def clear() -> Steps[StateResult]:
-            yield from self._write_state(owner, name, lambda _: None)
-            return StateResult(OperationStatus.SUCCESS, name, self)
-
-        return self._report("clear", name, owner, clear)
-
-    def _clear_all(
-        self, *, thread_id: inputs.Id | None = None, shared: bool = False
-    ) -> Steps[list[str]]:
-        """Remove every named state of one thread, or every shared one, and return their keys."""
-        owner = self._owner(thread_id, shared)
-        keys = yield from self.threads.backend.state_keys(owner)
-        yield from together(self._write_state(owner, key, lambda _: None) for key in keys)
-        return keys
-
-    def _list_keys(
-        self, *, thread_id: inputs.Id | None = None, shared: bool = False
-    ) -> Steps[list[str]]:
-        """The keys of one thread's named states, or of the shared ones, sorted."""
-        return self.threads.backend.state_keys(self._owner(thread_id, shared))
-
-    def _owner(self, thread_id: inputs.Id | None, shared: bool) -> str | None:
-        return results.owner(thread_id, shared, self.threads.has_served_graph)
-
-    def _write_state(
-        self, owner: str | None, key: str, make: Callable[[int], SavedState | None]
-    ) -> Steps[None]:
-        """A node's write counts only while its run has the thread, so it cannot undo a delete."""
-        found = None if owner is None else Run.of(running_config(), self.threads.turns, owner)
-        if found:
-            found.hold.check()
-        hold = found.hold if found and found.is_open else None
-        return self.threads.backend.write_state(owner, key, make, hold)
-
-    def _report(
-        self, verb: str, key: str, owner: str | None, act: Callable[[], Steps[StateResult]]
-    ) -> Steps[StateResult]:
-        try:
-            return (yield from retrying(act))
-        except NappaiError as cause:
-            error = f"cannot {verb} {key!r} in {results.scope_name(owner)}: {cause}"
-            return StateResult(OperationStatus.ERROR, key, self, error=error, _cause=cause)
-
     def _flush(self) -> Steps[None]:
         """Write whatever the transcripts still lack, or raise `StorageError`."""
         return self.threads.mirror.flush() if self.threads.mirror else DONE
@@ -363,13 +298,9 @@ class Checkpointer(SaverWithUpkeep, Closing):
 
     get_thread, aget_thread = twins(_get_thread)
     list_threads, alist_threads = twins(_list_threads)
+    count_threads, acount_threads = twins(_count_threads)
     update_thread, aupdate_thread = twins(_update_thread)
     delete_threads, adelete_threads = twins(_delete_threads)
     reindex, areindex = twins(_reindex)
     health, ahealth = twins(_health)
-    clear_all, aclear_all = twins(_clear_all)
-    save, asave = twins(_save)
-    load, aload = twins(_load)
-    clear, aclear = twins(_clear)
-    list_keys, alist_keys = twins(_list_keys)
     flush, aflush = twins(_flush)

@@ -70,8 +70,9 @@ class HealthCheck:
                 return False
             yield from thread.load([record.body], codec.cipher)
             load_whole(codec.inner, (record.body.type, codec.chunker.join(record.body)))
-            if self._threads.mirror:
-                yield from self._threads.mirror.check_key(thread_id)
+            mirror = self._threads.mirror
+            if mirror and (session := (yield from mirror.session(thread_id))):
+                yield from session.rows(1)
         except WrongKeyError as error:
             return error
         except (UnreadableError, OutdatedError):

@@ -32,6 +32,7 @@ from langgraph_nappai.checkpoint import (
 )
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.metadata import STEP_KEYS, MetadataRules, merged, passed_in
+from langgraph_nappai.checkpoint.progress import progress_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.core import inputs, private
@@ -100,11 +101,16 @@ class Saver(BaseCheckpointSaver[Any]):
         """A run's first read, which comes before any node. From here on, `_end` is sure to come."""
         threads, mirror = self.threads, self.threads.mirror
         run.attach(partial(self._end, run))
-        yield from threads.turns.take(run, threads.turns.busy_timeout)
+        expected = run.expectation
+        yield from threads.turns.take(
+            run, expected.timeout if expected else threads.turns.busy_timeout
+        )
         thread = run.hold.thread
         codec = thread.codec(self.serde)
         yield from self.threads.backend.check_is_whole(thread)
         run.note_thread()
+        if expected:
+            expected.check(thread, (yield from progress_of(codec, thread)))
         if run.is_resume and not _rewind_named(id):
             yield from resuming.check(codec, run, id)
         if not id and not run.is_inside_run:
@@ -169,7 +175,10 @@ class Saver(BaseCheckpointSaver[Any]):
             if not isinstance(turn, Run):
                 yield from self._prepare_alone(turn, place, is_stored=False)
             codec = turn.hold.thread.codec(self.serde)
-            added = writing.add_writes(codec, turn.hold, place, writes, str(task_id), task_path)
+            resumed = turn.resumed(place[1], writes) if isinstance(turn, Run) else None
+            added = writing.add_writes(
+                codec, turn.hold, place, writes, str(task_id), task_path, resumed
+            )
             # Other writes go with the put that follows them. A question may be answered at once.
             if added.stopped == "interrupted" and isinstance(turn, Run):
                 yield from turn.commit()

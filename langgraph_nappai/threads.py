@@ -18,7 +18,9 @@ from langgraph_nappai.core.errors import StorageError, ThreadBusyError, ThreadDe
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Status
+from langgraph_nappai.history.backend import ChatBackend
 from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
+from langgraph_nappai.mirror.thread_mirror import noted
 
 _LONGEST_ERROR = 2000  # characters
 _REFILL_TIMEOUT = 2  # seconds that a reader waits for another to bring a thread back
@@ -175,6 +177,16 @@ class Threads:
         yield from self.mirror.project(codec, hold)
         return self.mirror.needed_from(hold.thread)
 
+    def other_memory(self, thread_id: str) -> Steps[str | None]:
+        """Where a thread's transcript is, in words, unless this checkpointer's memory has it."""
+        header = yield from self.backend.read_header(thread_id)
+        memory = noted(header)[0]
+        is_gone = memory.startswith("ram:") and memory not in ChatBackend.in_this_process
+        if is_gone or not (memory or header.kept_for is not None):
+            return None
+        is_here = self.mirror and (yield from self.mirror.is_in(memory, thread_id))
+        return None if is_here else _described(memory)
+
     def _tidy(self, codec: Codec, turn: Turn) -> Steps[None]:
         if self.mirror or self._keep_last:
             yield from turn.hold.confirm()
@@ -195,3 +207,14 @@ def _note_status(codec: Codec, run: Run, failure: BaseException | None) -> Steps
         if status == "error" and not progress.errors:
             note = to_note(codec.serde, repr(failure)[:_LONGEST_ERROR])
         hold.change(status=status, error=note)
+
+
+def _described(memory: str) -> str:
+    kind = memory.partition(":")[0]
+    kinds = {
+        "": "a chat memory",
+        "other": "another library's history",
+        "ram": "an InMemoryChatMemory",
+        "sqlite": "another SQLite chat memory",
+    }
+    return kinds.get(kind, f"the chat table {kind}")

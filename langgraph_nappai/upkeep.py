@@ -13,8 +13,6 @@ from langgraph_nappai.core.errors import NappaiError
 from langgraph_nappai.core.steps import Steps, together, twins
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.serializer import split_serde
-from langgraph_nappai.history.backend import ChatBackend
-from langgraph_nappai.mirror.thread_mirror import noted
 from langgraph_nappai.saver import Saver
 
 _STRATEGIES = ("keep_latest", "delete", "delete_all")  # LangGraph's server passes the last
@@ -51,19 +49,10 @@ class SaverWithUpkeep(Saver):
 
     def _check_transcript_is_here(self, thread_id: str) -> Steps[None]:
         """The thread is all that links its messages to their user, so it must not go first."""
-        header, mirror = (
-            (yield from self.threads.backend.read_header(thread_id)),
-            self.threads.mirror,
-        )
-        memory = noted(header)[0]
-        if memory.startswith("ram:") and memory not in ChatBackend.in_this_process:
-            return
-        has_transcript = memory or header.kept_for is not None
-        if has_transcript and not (mirror and (yield from mirror.is_in(memory, thread_id))):
+        if memory := (yield from self.threads.other_memory(thread_id)):
             raise NappaiError(
-                f"nothing was erased: the messages of thread {thread_id!r} are in "
-                f"{_described(memory)}. Pass that as history= or, if it no longer exists, "
-                "pass transcript_is_gone=True"
+                f"nothing was erased: the messages of thread {thread_id!r} are in {memory}. "
+                "Pass that as history= or, if it no longer exists, pass transcript_is_gone=True"
             )
 
     def _prune(
@@ -148,14 +137,3 @@ class SaverWithUpkeep(Saver):
     prune, aprune = twins(_prune)
     delete_for_runs, adelete_for_runs = twins(_delete_for_runs)
     copy_thread, acopy_thread = twins(_copy_thread)
-
-
-def _described(memory: str) -> str:
-    kind = memory.partition(":")[0]
-    kinds = {
-        "": "a chat memory",
-        "other": "another library's history",
-        "ram": "an InMemoryChatMemory",
-        "sqlite": "another SQLite chat memory",
-    }
-    return kinds.get(kind, f"the chat table {kind}")

@@ -6,6 +6,7 @@ the thread was lost or deleted. How that is done is each backend's own affair, a
 
 from __future__ import annotations
 
+import operator
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right, insort
@@ -213,6 +214,13 @@ class ThreadSearch(NamedTuple):
     status: Status | None = None
     scopes: Mapping[str, str] = {}  # by metadata key
     include_expired: bool = False
+    oldest_first: bool = False
+
+    def following(self, positions: Iterable[Position], last: Position | None) -> list[Position]:
+        """Those that come after `last` in this search's order."""
+        follows = operator.gt if self.oldest_first else operator.lt
+        ordered = sorted(positions, reverse=not self.oldest_first)
+        return [one for one in ordered if last is None or follows(one[:2], last[:2])]
 
 
 class Backend(ABC):
@@ -260,7 +268,11 @@ class Backend(ABC):
     def find(
         self, search: ThreadSearch, before: Position | None, limit: int
     ) -> Steps[tuple[list[Position], bool]]:
-        """The next threads, the last written first, and whether more may follow."""
+        """The threads that follow `before` in the search's order, and whether more may."""
+
+    def count(self, search: ThreadSearch, limit: int) -> Steps[dict[str, int] | None]:
+        """By status, if the index knows that exactly."""
+        return ready(None)
 
     def is_listed(self, thread: Thread, position: Position) -> Steps[bool]:
         """False if `find` gave a position that the thread has left."""
@@ -297,6 +309,10 @@ class Backend(ABC):
         hold: Hold | None = None,
     ) -> Steps[None]:
         """Keep what `make` returns, given the saves so far. With a `hold`, only while it lasts."""
+
+    def identity(self) -> Steps[str | None]:
+        """The same for all checkpointers on this storage, or None if it cannot be shared."""
+        return ready(None)
 
     def has_tables(self) -> Steps[bool]:
         """False only if it was opened read-only, where nothing was ever stored."""

@@ -67,7 +67,10 @@ def converted(
             },
             thread_metadata=None,
         )
-    writes = tuple(one._replace(payload=payload(one.payload)) for one in entry.writes)
+    writes = tuple(
+        one._replace(payload=payload(one.payload), resumed=one.resumed and small(one.resumed))
+        for one in entry.writes
+    )
     return entry._replace(record=record, writes=writes)
 
 

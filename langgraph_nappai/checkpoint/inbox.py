@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Interrupt
 
 from langgraph_nappai.checkpoint.backend import Position, Thread, ThreadSearch
 from langgraph_nappai.checkpoint.metadata import from_note, metadata_of, scope_of, thread_matches
@@ -36,6 +37,8 @@ class ThreadQuery(NamedTuple):
     locked: bool | None = None
     # If given, threads without checkpoints are listed too, where this says yes.
     include_expired: Callable[[Thread], Steps[bool]] | None = None
+    written_until: int | None = None  # a stamp
+    oldest_first: bool = False
 
 
 def cursor_of(position: Position) -> str:
@@ -69,7 +72,7 @@ def describe(serde: SerializerProtocol, thread: Thread) -> Steps[ThreadInfo]:
     return ThreadInfo(
         thread_id=thread.id,
         status=status if status and not is_expired else "finished",
-        interrupts=[question.interrupt for question in progress.waiting.values()],
+        interrupts=[_as_interrupt(question.interrupt) for question in progress.waiting.values()],
         errors=errors,
         updated_at=date_of(ticks_at(stamp)),
         metadata=metadata,
@@ -77,6 +80,11 @@ def describe(serde: SerializerProtocol, thread: Thread) -> Steps[ThreadInfo]:
         locked=thread.is_locked,
         expired=is_expired,
     )
+
+
+def _as_interrupt(asked: Any) -> Any:
+    """A serializer may give a stand-in for what it will not open, such as a pickle."""
+    return asked if hasattr(asked, "value") else Interrupt(asked)
 
 
 def all_thread_ids(turns: Turns, *, include_expired: bool = False) -> Steps[list[str]]:
@@ -91,25 +99,28 @@ class Search:
     """One listing. The backend names candidates, and each is checked against its thread."""
 
     def __init__(self, serde: SerializerProtocol, turns: Turns, query: ThreadQuery) -> None:
-        self.unreadable: list[str] = []
-        self._causes: list[object] = []
+        self.unreadable: dict[str, str] = {}  # the reason, by thread id
+        self._wrong_keys: list[WrongKeyError] = []
         self._serde = serde
         self._turns = turns
         self._query = query
         # A whole list must miss no thread that moves up meanwhile. A page must not repeat one.
         self._is_whole = query.limit is None and query.before is None
 
-    def run(self) -> Steps[list[ThreadInfo]]:
+    def run(self, *, despite_unreadable: bool = False) -> Steps[list[ThreadInfo]]:
         query, found, checked = self._query, dict[str, ThreadInfo](), 0
         scopes = {key: scope_of(key, value) for key, value in query.metadata.items()}
         search = ThreadSearch(
             query.status,
             {key: scope for key, scope in scopes.items() if scope},
             query.include_expired is not None,
+            query.oldest_first,
         )
         yield from self._turns.commit_all()
         due: list[Position] = []
-        before, has_more = query.before, True
+        before, has_more, until = query.before, True, query.written_until
+        if until is not None and not query.oldest_first:
+            before = min(filter(None, [before, Position(until + 1, "")]))
         while (due or has_more) and (query.limit is None or len(found) < query.limit):
             size = _THREADS_AT_ONCE if query.limit is None else query.limit - len(found)
             size = min(max(size, min(checked, _THREADS_AT_ONCE)), 1000)  # most may not match
@@ -117,24 +128,22 @@ class Search:
                 wanted = _ALL if self._is_whole else size
                 due, has_more = yield from self._turns.backend.find(search, before, wanted)
                 before = due[-1] if due else None
+                if until is not None and before and before.stamp > until:
+                    due, has_more = [one for one in due if one.stamp <= until], False
             some, due, checked = due[:size], due[size:], checked + size
             for info in (yield from together(map(self._check, some), 32)):
                 if info:
                     found.setdefault(info.thread_id, info)
-        self._check_is_telling(len(found))
+        if len(self._wrong_keys) > len(found):
+            raise self._wrong_keys[0]
+        # A few unreadable threads are skipped, but they must not pass for there being none.
+        if self.unreadable and not (found or query.before or despite_unreadable):
+            name, cause = min(self.unreadable.items())
+            raise UnreadableError(f"no thread is listed, and {name!r} cannot be read: {cause}")
         infos = list(found.values())
         if self._is_whole:
-            infos.sort(key=lambda info: info.updated_at, reverse=True)
+            infos.sort(key=lambda info: info.updated_at, reverse=not query.oldest_first)
         return infos[: query.limit]
-
-    def _check_is_telling(self, listed: int) -> None:
-        """A few unreadable threads are skipped, but a wrong key must not pass for no threads."""
-        wrong_keys = [cause for cause in self._causes if isinstance(cause, WrongKeyError)]
-        if len(wrong_keys) > listed:
-            raise wrong_keys[0]
-        if self.unreadable and not listed and self._query.before is None:
-            name, cause = self.unreadable[0], self._causes[0]
-            raise UnreadableError(f"no thread is listed, and {name!r} cannot be read: {cause}")
 
     def _check(self, position: Position) -> Steps[ThreadInfo | None]:
         query, name, backend = self._query, position.thread_id, self._turns.backend
@@ -151,10 +160,12 @@ class Search:
                 raise
             cause = error if isinstance(error, UnreadableError | OutdatedError) else type(error)
             logger.warning("thread %r cannot be read, so it is not listed: %s", name, cause)
-            self.unreadable.append(name)
-            self._causes.append(cause)
+            self.unreadable[name] = str(cause)
+            self._wrong_keys += [error] if isinstance(error, WrongKeyError) else []
             return None
         if not (info and query.status in (None, info.status)):
+            return None
+        if query.written_until is not None and thread.header.stamp > query.written_until:
             return None
         is_wanted = query.locked in (None, info.locked)
         is_wanted = is_wanted and thread_matches(info.metadata, query.metadata)

@@ -44,7 +44,7 @@ def check(codec: Codec, run: Run, checkpoint_id: str | None) -> Steps[None]:
     if entry is None:
         return
     if not getattr(run.loop.input, "goto", None):
-        yield from _check_nodes(codec, thread, ROOT, entry, run.loop.nodes)
+        yield from check_nodes(codec, thread, ROOT, entry, run.loop.nodes)
     if checkpoint_id or run.is_inside_run:  # the caller has chosen the moment, or is still in it
         return
     progress = yield from progress_of(codec, thread)
@@ -155,7 +155,7 @@ def _never_ran(codec: Codec, thread: Thread, entry: Entry | None) -> Steps[bool]
     return bool(codec.unpack(entry.record.metadata).get("source") == "update")
 
 
-def _check_nodes(
+def check_nodes(
     codec: Codec, thread: Thread, ns: str, entry: Entry, nodes: Mapping[str, Any]
 ) -> Steps[None]:
     assert entry.record is not None
@@ -169,7 +169,7 @@ def _check_nodes(
         name = call.partition(":")[0]
         subgraph = nodes[name].bound if caller == ns and name in due else None
         if isinstance(subgraph, Pregel) and (inner := (yield from thread.find(child, None))):
-            yield from _check_nodes(codec, thread, child, inner, subgraph.nodes)
+            yield from check_nodes(codec, thread, child, inner, subgraph.nodes)
 
 
 def _refuse_unknown(

@@ -5,23 +5,36 @@ from __future__ import annotations
 import gc
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 from langgraph.checkpoint.base import ChannelVersions
+from langgraph.checkpoint.serde.types import RESUME
 from langgraph.errors import GraphBubbleUp, GraphRecursionError
 from langgraph.types import Command
 
+from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpoint.progress import Progress
 from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, streaming
 from langgraph_nappai.core import private
+from langgraph_nappai.core.clock import new_id, now
 from langgraph_nappai.core.errors import StorageError, ThreadBusyError
 from langgraph_nappai.core.steps import Steps, arun, in_thread, run
 from langgraph_nappai.format.records import Status
 
 End = Callable[[BaseException | None], Steps[None]]
+EXPECTATION_KEY = private.HIDDEN_CONFIG_PREFIX + "nappai_expectation"
+
+
+class Expectation(NamedTuple):
+    """What the caller of a run needs of the thread. It is checked once the run has the thread."""
+
+    thread_id: str
+    check: Callable[[Thread, Progress], None]
+    timeout: float | None
+    answered_by: str | None = None
 
 
 class Run(Turn):
@@ -31,6 +44,11 @@ class Run(Turn):
         self.is_resume = loop.input is None or isinstance(loop.input, Command)
         self._callers = [one for one in private.running_config().get(RUNS_KEY, ()) if one.is_open]
         self._called_at: tuple[Run, str | None] | None = None  # if a node of a run began this
+        # Taken out, so that it does not reach a graph that a node calls.
+        self.expectation: Expectation | None = loop.config["configurable"].pop(
+            EXPECTATION_KEY, None
+        )
+        self._resumed_at: tuple[str, int] | None = None  # a checkpoint id of then, and the time
         self.is_sync = loop.durability == "sync"
         self.has_begun = False  # it was not refused
         self.status_before: Status | None = None
@@ -93,6 +111,16 @@ class Run(Turn):
         record = thread.latest and thread.latest.record
         # LangGraph takes a repeat of the last `run_id` for a resume, whatever its input is.
         self.is_resume |= bool(record and run_id and record.run_id == run_id)
+        if self.is_resume:
+            self._resumed_at = new_id(self.thread_id), now()
+
+    def resumed(self, id: str, writes: Sequence[tuple[str, Any]]) -> list[Any] | None:
+        """For a task of a checkpoint from before this run: when it began, and who answered it."""
+        if self._resumed_at is None or id > self._resumed_at[0]:
+            return None
+        is_answered = self.expectation and any(channel == RESUME for channel, _ in writes)
+        by = self.expectation.answered_by if self.expectation and is_answered else None
+        return [self._resumed_at[1], by]
 
     def overtake(self) -> None:
         """A run that is begun beside a stream has the last word, or its turn would be lost."""

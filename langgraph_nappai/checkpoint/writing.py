@@ -101,6 +101,7 @@ def add_writes(
     writes: Sequence[tuple[str, Any]],
     task_id: str,
     task_path: str,
+    resumed: list[Any] | None,
 ) -> Writes:
     """Add what a task wrote after a checkpoint."""
     thread, (ns, id) = hold.thread, place
@@ -111,7 +112,14 @@ def add_writes(
     with thread.guard:
         stamp = max(now(), thread.header.stamp + 1)
         stopped = how_it_stopped(writes, task_id)
-        added = Writes(stamp, task_id, sys.intern(task_path), stopped, payload)
+        added = Writes(
+            stamp,
+            task_id,
+            sys.intern(task_path),
+            stopped,
+            payload,
+            resumed=codec.pack(resumed) if resumed else None,
+        )
         entries = [(ns, Entry(id, writes=(added,)))]
         hold.add(thread.header._replace(stamp=stamp), entries, cipher=codec.cipher)
     return added

@@ -10,6 +10,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not (find_spec("typer") and find_spec("rich")):
         print('nappai: install the extra: pip install "langgraph-nappai[cli]"', file=sys.stderr)
         return 1
-    from langgraph_nappai.cli import commands, running
+    from langgraph_nappai.cli import app, copying, operating, reading, running, users  # noqa: F401
 
-    return running.run(commands.app, list(sys.argv[1:] if arguments is None else arguments))
+    return running.run(app.app, list(sys.argv[1:] if arguments is None else arguments))

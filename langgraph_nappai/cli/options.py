@@ -14,6 +14,18 @@ from langgraph_nappai.cli.storage import Storage
 
 Command = Callable[..., None]
 ThreadId = Annotated[str, typer.Argument(metavar="ID", help="A thread id.")]
+ThreadIds = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Thread ids.")]
+GraphName = Annotated[
+    str | None, typer.Option("--graph", metavar="MODULE:NAME", help="The application's graph.")
+]
+Namespaces = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--namespace",
+        metavar="LABELS",
+        help="Also the store's items in and below this namespace, such as memories.ana.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Filters = Annotated[
     list[str] | None,

@@ -46,7 +46,7 @@ def _describe(error: Exception) -> str:
         return "not confirmed, so nothing was changed; in a script, pass --yes"
     if hasattr(error, "format_message"):  # Typer does not export the class of its usage errors
         return str(error.format_message())
-    if isinstance(error, NappaiError | ValueError):
+    if isinstance(error, NappaiError | ValueError | ImportError):
         return str(error)
     return f"{type(error).__name__}: {error}"
 

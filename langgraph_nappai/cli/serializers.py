@@ -18,6 +18,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Interrupt
 
+from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import WrongKeyError
 from langgraph_nappai.format import classes, exact, messages
@@ -110,6 +111,11 @@ def for_showing() -> SerializerProtocol:
 def for_copying(variable: str = KEY) -> SerializerProtocol:
     """What this loads, it stores again unchanged. `variable` holds the key, or else `KEY` does."""
     return _encrypting(_LOSSLESS, variable if os.environ.get(variable) else KEY)
+
+
+def for_running(own: Checkpointer | None) -> SerializerProtocol:
+    """With the application's classes: as its checkpointer reads them, or else by default."""
+    return own.serde if own and own.has_own_serde else _encrypting(ExactSerializer(), KEY)
 
 
 def _encrypting(serde: SerializerProtocol, variable: str) -> SerializerProtocol:

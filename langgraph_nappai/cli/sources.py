@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_nappai.cli.storage import Storage
-from langgraph_nappai.core import private
-from langgraph_nappai.core.errors import NappaiError, StorageError
+from langgraph_nappai.cli.storage import NoTablesError, Storage
+from langgraph_nappai.core.errors import NappaiError
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.transfer.savers import check_columns
 
@@ -25,10 +24,9 @@ class Source(NamedTuple):
 
 @contextmanager
 def open_sources(
-    storage: Storage, location: str | None, serde: SerializerProtocol, target: Storage
+    storage: Storage, serde: SerializerProtocol, target: Storage
 ) -> Iterator[list[Source]]:
     """One of our checkpointers, one of LangGraph's savers or, where a place has both, the two."""
-    storage = storage.at(location)
     is_target = str(storage) == str(target)
     with ExitStack() as stack:
         sources, left = [], None
@@ -52,14 +50,8 @@ def _postgres(storage: Storage, serde: SerializerProtocol) -> Iterator[BaseCheck
         raise NappaiError(
             'first pip install langgraph-checkpoint-postgres "psycopg[binary]"'
         ) from None
-    from langgraph_nappai.backends.postgres import pools, schema
-
-    with PostgresSaver.from_conn_string(pools.as_conninfo(storage.postgres or "")) as saver:
-        if name := schema.names_in(storage.schema).schema:  # it has no argument for one
-            with private.postgres_cursor(saver) as cursor:
-                cursor.execute(f'SET search_path = "{name}"')
-        saver.serde = serde
-        yield saver
+    with storage.postgres_connection() as connection:
+        yield PostgresSaver(connection, serde=serde)
 
 
 @contextmanager
@@ -72,7 +64,7 @@ def _langgraph_sqlite(
     ) as db:
         columns = db.execute("SELECT name FROM pragma_table_info('checkpoints')").fetchall()
         if not columns:
-            raise StorageError(f"{file} has no tables of a checkpointer")
+            raise NoTablesError(f"{file} has no tables of a checkpointer")
         check_columns(columns)
         try:
             from langgraph.checkpoint.sqlite import SqliteSaver

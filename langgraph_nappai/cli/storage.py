@@ -34,6 +34,10 @@ _option = partial(typer.Option, rich_help_panel="Storage", show_default=False)
 _cassandra = partial(typer.Option, rich_help_panel="Cassandra", show_default=False)
 
 
+class NoTablesError(StorageError):
+    """A place holds no threads."""
+
+
 @dataclass(frozen=True)
 class Storage:
     """Each field is an option of every command."""
@@ -47,6 +51,9 @@ class Storage:
     schema: Annotated[str | None, _option(help="On PostgreSQL. Default: the role's.")] = None
     chat_sqlite: Annotated[
         str | None, _option(metavar="FILE", help="The file of the transcripts, if it is another.")
+    ] = None
+    store_sqlite: Annotated[
+        str | None, _option(metavar="FILE", help="The file of the store, if it is another.")
     ] = None
     indexed_metadata: Annotated[
         str, _option(metavar="KEYS", help="The application's, with commas. Default: user_id.")
@@ -89,7 +96,7 @@ class Storage:
         """The storage that `--from` or `--to` names. The other options carry over."""
         if location is None:
             return self
-        elsewhere = replace(self, sqlite=None, postgres=None, chat_sqlite=None)
+        elsewhere = replace(self, sqlite=None, postgres=None, chat_sqlite=None, store_sqlite=None)
         if _POSTGRES.match(location):
             return replace(elsewhere, postgres=location)
         if found := _CASSANDRA.fullmatch(location):
@@ -110,7 +117,7 @@ class Storage:
         options["table_prefix"] = self.table_prefix
         if self.postgres is not None:
             return nappai.PostgresCheckpointer(self.postgres, self.schema, **options)
-        return nappai.CassandraCheckpointer(**self._cluster(), **options)
+        return nappai.CassandraCheckpointer(**self.cluster(), **options)
 
     def memory(self, read_only: bool = True, **options: Any) -> ChatMemory:
         options |= {"ttl": self.chat_ttl, "_read_only": read_only}
@@ -119,7 +126,7 @@ class Storage:
         options |= self._chat_table()
         if self.postgres is not None:
             return nappai.PostgresChatMemory(self.postgres, self.schema, **options)
-        return nappai.CassandraChatMemory(**self._cluster(), **options)
+        return nappai.CassandraChatMemory(**self.cluster(), **options)
 
     def has_checkpoints(self) -> bool:
         with self.checkpointer() as saver:
@@ -140,7 +147,7 @@ class Storage:
     ) -> Iterator[tuple[Checkpointer, ChatMemory | None]]:
         """What exists already. With `transcripts`, the chat memory too, if there is one."""
         if not self.has_checkpoints():
-            raise StorageError(f"{self} has no tables of a langgraph_nappai checkpointer")
+            raise NoTablesError(f"{self} has no tables of a langgraph_nappai checkpointer")
         with self.create(serde, read_only, transcripts and self.has_transcripts()) as opened:
             yield opened
 
@@ -156,6 +163,19 @@ class Storage:
                 read_only, serde=serde, history=memory, messages_key=self.messages_key
             )
             yield stack.enter_context(saver), memory
+
+    def postgres_connection(self) -> Any:
+        """For LangGraph's own classes, which have no argument for a schema."""
+        import psycopg
+
+        from langgraph_nappai.backends.postgres import pools, schema
+
+        connection = psycopg.connect(
+            pools.as_conninfo(self.postgres or ""), autocommit=True, prepare_threshold=None
+        )
+        if name := schema.names_in(self.schema).schema:
+            connection.execute(f'SET search_path = "{name}"')
+        return connection
 
     def statements(self) -> str:
         """Those that create the tables. Where no credential is given, an unused one stands in."""
@@ -191,6 +211,6 @@ class Storage:
                 f"without --sqlite FILE or --postgres URL this uses Cassandra: {error}"
             ) from None
 
-    def _cluster(self) -> dict[str, Any]:
+    def cluster(self) -> dict[str, Any]:
         given = {"keyspace": self.keyspace, "cluster_kwargs": self.cluster_kwargs}
         return {"connection": self._credential(), **given}

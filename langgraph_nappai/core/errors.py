@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from langgraph_nappai.core.secrets import masked
+
 
 class NappaiError(Exception):
     """The base of this package's errors."""
@@ -61,6 +63,12 @@ class StateStorageError(NamedStateError, StorageError):
 
 def damaged(what: str) -> UnreadableError:
     return UnreadableError(f"stored data is damaged: {what}")
+
+
+def reason_of(error: BaseException) -> str:
+    """For a report."""
+    text = str(error) if isinstance(error, NappaiError) else f"{type(error).__name__}: {error}"
+    return masked(text)
 
 
 def deleted(thread_id: str) -> ThreadDeletedError:

@@ -113,6 +113,22 @@ def entries(value: object, name: str) -> list[tuple[Any, Any]]:
     return [item for part in parts for item in part.items()]
 
 
+def mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(given).__name__}")
+    if not all(isinstance(key, str) for key in given):
+        raise TypeError(f"the keys of {name} must be strings")
+    return given
+
+
+def metadata_filter(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    wanted = mapping(given or {}, "filter")
+    nested = (name for value in wanted.values() if isinstance(value, Mapping) for name in value)
+    if operators := [name for name in (*wanted, *nested) if str(name).startswith("$")]:
+        raise ValueError(f"filter has no operator {operators[0]}: each value must be equal")
+    return wanted
+
+
 def check_key(text: str, name: str) -> None:
     """Refuse what cannot be part of a database key, without echoing it."""
     try:

@@ -16,6 +16,7 @@ _SECRET = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_SIGNS = ("://", "=", "bearer", "private key")
 _PASSWORDS = (
     re.compile(r"://[^:/]*:(.+)@", re.DOTALL),
     re.compile(r"password\s*=\s*('(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE),
@@ -31,7 +32,8 @@ def masked(text: str) -> str:
         start, end = found.span(found.lastgroup or 0)
         return text[found.start() : start] + MASK + text[end : found.end()]
 
-    return _SECRET.sub(mask, text)
+    lowered = text.lower()  # to look for these is a hundred times quicker
+    return _SECRET.sub(mask, text) if any(sign in lowered for sign in _SIGNS) else text
 
 
 def without_passwords(text: str, arguments: list[str]) -> str:

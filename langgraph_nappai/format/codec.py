@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.types import ERROR
 
 from langgraph_nappai.core import private
 from langgraph_nappai.core.paths import culprit, subscript
-from langgraph_nappai.format import messages, nesting
+from langgraph_nappai.format import messages
 from langgraph_nappai.format.chunks import Branch
 from langgraph_nappai.format.exact import RefusedError
 from langgraph_nappai.format.serializer import (
@@ -76,9 +76,9 @@ class Codec:
     def pack_channel(self, obj: Any, target: Target) -> tuple[Value, bool]:
         """The value, and whether it only appends to the version before."""
         match = None
-        if self._quick and nesting.is_messages(obj):
+        if self._quick and messages.is_messages(obj):
             type_, (data, match) = _MESSAGES, self._dump_messages(obj, target)
-        elif self._quick and type(obj) is private.DeltaSnapshot and nesting.is_messages(obj.value):
+        elif self._quick and type(obj) is private.DeltaSnapshot and messages.is_messages(obj.value):
             type_, (data, match) = _SNAPSHOT, self._dump_messages(obj.value, target)
         else:
             type_, data = self._dump(obj)
@@ -120,7 +120,7 @@ class Codec:
         lists, rest = ormsgpack.unpackb(data)
         value = load(self.inner, tuple(rest))
         for path, packed in lists:
-            value = nesting.put_back(value, path, messages.unpack(packed, self.inner))
+            value = messages.put_back(value, path, messages.unpack(packed, self.inner))
         return value
 
     def finder(self, text: str) -> Callable[[Value], bool]:
@@ -143,10 +143,10 @@ class Codec:
     def _dump(self, obj: Any) -> Serialized:
         if not self._quick or type(obj) in _SCALARS:
             return self._dump_plainly(obj)
-        if nesting.is_messages(obj):
+        if messages.is_messages(obj):
             return _MESSAGES, self._dump_messages(obj, _ANY_CHANNEL)[0]
-        found: list[tuple[nesting.Path, list[Any]]] = []
-        rest = self._dump_plainly(nesting.take_out(obj, (), found, self.is_exact))
+        found: list[tuple[messages.Path, list[Any]]] = []
+        rest = self._dump_plainly(messages.take_out(obj, (), found, self.is_exact))
         if not found:
             return rest
         lists = [(path, self._dump_messages(items, _ANY_CHANNEL)[0]) for path, items in found]

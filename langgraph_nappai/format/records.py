@@ -134,15 +134,27 @@ class Writes(NamedTuple):
     stopped: Status | None  # "interrupted" or "error", if that is how the task ended
     payload: Value
     grant: int | None = None  # as in `Record`
+    resumed: Value | None = None  # if a later run took its step up: when, and who answered
 
     def pack(self) -> bytes:
         task = (self.task_id, self.task_path)
-        return seal((self.stamp, *task, self.stopped, _pack(self.payload), self.grant))
+        return seal(
+            (self.stamp, *task, self.stopped, _pack(self.payload), self.grant, _pack(self.resumed))
+        )
 
     @staticmethod
     def unpack(data: bytes) -> Writes:
-        stamp, task_id, task_path, stopped, payload, *grant = unseal(data)
-        return Writes(stamp, task_id, task_path, stopped, _unpack(payload), *grant)
+        stamp, task_id, task_path, stopped, payload, *rest = unseal(data)
+        grant, resumed = [*rest, None, None][:2]  # older formats have neither, or only the first
+        return Writes(
+            stamp,
+            task_id,
+            task_path,
+            stopped,
+            _unpack(payload),
+            grant,
+            resumed and _unpack(resumed),
+        )
 
 
 class Entry(NamedTuple):

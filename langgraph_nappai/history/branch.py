@@ -79,7 +79,7 @@ class BranchReader:
         }
 
 
-def page(session: Session, limit: int, before: str | None) -> Steps[list[BaseMessage]]:
+def page(session: Session, limit: int, before: str | None) -> Steps[list[tuple[Row, BaseMessage]]]:
     end = None if before is None else (yield from _find(session, before))
     found = yield from BranchReader(session, end).read(limit)
     found = found[-limit:]
@@ -91,7 +91,7 @@ def page(session: Session, limit: int, before: str | None) -> Steps[list[BaseMes
         indexed = yield from session.indexed(message.id or "")
         if indexed and indexed != row.id and (yield from _has_id(session, indexed, message.id)):
             message.id = rows.stand_in_id(row.id)
-    return [message for _, message in found]
+    return found
 
 
 def _find(session: Session, message_id: str) -> Steps[UUID]:

@@ -82,7 +82,7 @@ class ChatHistory(BaseChatMessageHistory):
         """
         session, most = self.session, inputs.count(limit, "limit")
         id = None if inputs.is_blank(before) else inputs.message_id(before, "before")
-        return (yield from branch.page(session, most, id))
+        return [message for _, message in (yield from branch.page(session, most, id))]
 
     def add_user_message(self, message: HumanMessage | str) -> None:
         """Append one message from the user."""

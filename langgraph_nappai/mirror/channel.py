@@ -111,7 +111,7 @@ def with_task_writes(
     writes = pending_writes(codec, entry.writes, [key])
     is_delta = entry.record and key in (entry.record.delta_depths or ())
     for write in _with_ids(writes) if is_delta else [value for *_, value in writes]:
-        new = [] if _replaces(write) else _listed(write)
+        new = [] if _replaces(write) else listed(write)
         if new[: len(messages)] == messages:  # a key without a reducer is written whole
             new = new[len(messages) :]
         known = set(filter(None, map(id_of, result)))
@@ -125,7 +125,7 @@ def replay(seed: list[Any], writes: list[Any]) -> list[Any]:
     for write in (seed, *writes):
         if (whole := _overwrite(write)) is not None:
             state, write = {}, whole
-        for item in _listed(write):
+        for item in listed(write):
             id, removes = id_of(item), _is_removal(item)
             if not removes:
                 state[id or object()] = _as_message(item)
@@ -153,9 +153,7 @@ def _with_ids(writes: list[PendingWrite]) -> list[Any]:
         return message.model_copy(update={"id": f"{item.key}~{place}"})
 
     return [
-        write
-        if _overwrite(write) is not None
-        else [with_id(one, task_id) for one in _listed(write)]
+        write if _overwrite(write) is not None else [with_id(one, task_id) for one in listed(write)]
         for task_id, _, write in writes
     ]
 
@@ -169,7 +167,7 @@ def _as_message(item: Any) -> Any:
 
 
 def _replaces(write: Any) -> bool:
-    return _overwrite(write) is not None or any(map(_is_removal, _listed(write)))
+    return _overwrite(write) is not None or any(map(_is_removal, listed(write)))
 
 
 def _overwrite(write: Any) -> list[Any] | None:
@@ -181,7 +179,7 @@ def _overwrite(write: Any) -> list[Any] | None:
     return None
 
 
-def _listed(write: Any) -> list[Any]:
+def listed(write: Any) -> list[Any]:
     return write if isinstance(write, list) else [write]
 
 
@@ -211,6 +209,24 @@ def with_messages(
     finished: bool,
 ) -> PutRequest:
     """A child of `head` with `messages` in place of `before`. If `finished`, no node is due."""
+    names = head.checkpoint["channel_values"] if head else {}
+    dropped = [name for name in names if finished and private.is_trigger(name)]
+    # A deep agent's summary stands for messages by their number, so it outlasts only an append.
+    if private.DEEP_AGENT_SUMMARY in names and messages[: len(before)] != before:
+        dropped.append(private.DEEP_AGENT_SUMMARY)
+    return _child(thread, head, {key: messages}, dropped)
+
+
+def without_work(thread: Thread, head: CheckpointTuple) -> PutRequest:
+    """A child of `head` in which no node is due."""
+    return _child(
+        thread, head, {}, [*filter(private.is_trigger, head.checkpoint["channel_values"])]
+    )
+
+
+def _child(
+    thread: Thread, head: CheckpointTuple | None, updates: dict[str, Any], dropped: list[str]
+) -> PutRequest:
     checkpoint: Checkpoint = empty_checkpoint()
     stay_after(thread.id, thread.deleted_up_to, thread.latest and thread.latest.id)
     checkpoint["id"], checkpoint["v"] = new_id(thread.id), private.CHECKPOINT_VERSION
@@ -224,17 +240,15 @@ def with_messages(
         checkpoint["channel_values"] = old["channel_values"]
         metadata["step"] = head.metadata.get("step", -1) + 1
         counters: Any = dict(head.metadata).get(DELTA_COUNTERS, {})
-        if others := {name: counters[name] for name in counters if name != key}:
+        if others := {name: counters[name] for name in counters if name not in updates}:
             metadata[DELTA_COUNTERS] = others
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
-    dropped = [name for name in values if finished and private.is_trigger(name)]
-    # A deep agent's summary stands for messages by their number, so it outlasts only an append.
-    if private.DEEP_AGENT_SUMMARY in values and messages[: len(before)] != before:
-        dropped.append(private.DEEP_AGENT_SUMMARY)
     for name in dropped:
         del values[name]
-    values[key] = messages
-    changed = dict.fromkeys([key, *dropped], next_version(max(versions.values(), default=None)))
+    values.update(updates)
+    changed = dict.fromkeys(
+        [*updates, *dropped], next_version(max(versions.values(), default=None))
+    )
     versions.update(changed)
     parent_id = head.checkpoint["id"] if head else None
     return PutRequest(ROOT, parent_id, checkpoint, metadata, changed)

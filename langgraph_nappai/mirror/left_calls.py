@@ -15,9 +15,9 @@ from langgraph_nappai.format.records import ROOT
 from langgraph_nappai.mirror import channel
 from langgraph_nappai.mirror.items import is_fallback, kind_of, repaired
 
-NOT_RUN = "This tool call did not run: a new message came first."
+NOT_RUN = "This tool call did not run: {}."
 CUT_SHORT = (
-    "This tool call did not run to its end: the run stopped, and a new message came. "
+    "This tool call did not run to its end: the run stopped, and {}. "
     "Check whether it took effect before calling it again."
 )
 
@@ -25,7 +25,10 @@ CUT_SHORT = (
 def with_results(
     codec: Codec, thread: Thread, key: str, head: CheckpointTuple, given: Any
 ) -> Steps[PutRequest | None]:
-    """A child of `head` in which each such call has a result, if there is such a call."""
+    """A child of `head` in which each such call has a result, if there is such a call.
+
+    `given` is the new input, or None if the turn ends without any.
+    """
     entry = yield from thread.entry(ROOT, head.checkpoint["id"])
     at_hand = head.checkpoint["channel_values"].get(key)
     if entry is None:  # a rewind, which ends before a message of the user's
@@ -41,7 +44,8 @@ def with_results(
         known = before + [one for one in written[len(before) :] if kind_of(one) == "tool"]
     incoming = given.get(key) if isinstance(given, Mapping) else getattr(given, key, None)
     was_waiting = thread.header.status not in ("error", "pending")
-    text = NOT_RUN if was_waiting else CUT_SHORT
+    cause = "the turn was abandoned" if given is None else "a new message came first"
+    text = (NOT_RUN if was_waiting else CUT_SHORT).format(cause)
     still_open = {
         one.id for one in repaired(channel.replay(known, [incoming or []])) if is_fallback(one)
     }

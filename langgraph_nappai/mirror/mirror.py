@@ -141,11 +141,10 @@ class Mirror:
         transcript = yield from self._open(thread_id)
         return (yield from transcript.has_rows())
 
-    def check_key(self, thread_id: str) -> Steps[None]:
-        """Raise `WrongKeyError` if the newest message does not open."""
+    def session(self, thread_id: str) -> Steps[Session | None]:
+        """None if the history is another library's."""
         transcript = yield from self._open(thread_id)
-        if isinstance(transcript, Session):
-            yield from transcript.rows(1)
+        return transcript if isinstance(transcript, Session) else None
 
     def is_in(self, memory: str, thread_id: str) -> Steps[bool]:
         """Whether this is the memory that a thread has noted, or a table of the same name."""

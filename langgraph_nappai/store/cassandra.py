@@ -33,6 +33,7 @@ from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import DONE, Closing, Steps, arun, outcome, run, together, twins
 from langgraph_nappai.format.serializer import DEFAULT, checked
 from langgraph_nappai.store import checks, cleaning, reading, table, writing
+from langgraph_nappai.store.backup import CassandraItems
 from langgraph_nappai.store.cache import Cache
 from langgraph_nappai.store.listing import Listings
 from langgraph_nappai.store.namespaces import list_namespaces
@@ -79,16 +80,20 @@ class CassandraStore(BaseStore, Closing):
         cache_bytes: inputs.Count = 256 * 1024 * 1024,
         max_vectors: inputs.Count = 30_000,
         cluster_kwargs: ClusterKwargs = None,
+        _read_only: bool = False,
     ) -> None:
         tables = table.tables(clean_prefix(table_prefix))
-        self._database = db.Database(connection, keyspace, cluster_kwargs, tables, table.STATEMENTS)
-        self.serde, self.has_own_serde = checked(serde) or DEFAULT, serde is not None
+        self._database = db.Database(
+            connection, keyspace, cluster_kwargs, tables, table.STATEMENTS, _read_only
+        )
+        self.serde = checked(serde) or DEFAULT
         self._embedder = _embedder(index) if index else None
         self._max_vectors = inputs.count(max_vectors, "max_vectors", least=1)
         # Values have their own share, so that paging through files does not push out the vectors.
         cache_bytes = inputs.count(cache_bytes, "cache_bytes")
         self._cache, self._values = Cache(cache_bytes * 7 // 8), Cache(cache_bytes // 8)
         self._listings = Listings(self._database, self._cache)
+        self.stored_items = CassandraItems(self._database, self._listings, self.serde)
         self._unfinished: set[Future[Any]] = set()  # writes whose caller was cancelled
         self.ttl_config = checks.ttl_config(ttl) if ttl else None
         # LangGraph's own stores have these two, and libraries look for them.

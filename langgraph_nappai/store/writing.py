@@ -29,6 +29,7 @@ class Change(NamedTuple):
     texts: Sequence[str] = ()  # what its vectors are made of
     vectors: bytes = b""
     serde: SerializerProtocol = DEFAULT
+    times: tuple[int, int] | None = None  # when a copy's original was created and updated
 
 
 def apply(database: Database, changes: Iterable[Change]) -> Steps[None]:
@@ -121,13 +122,14 @@ def _expiry(ttl: int, now: int) -> int:
 
 def _record(change: Change, value: bytes, old: Entry | None, stamp: int, now: int) -> Record:
     count = len(change.texts)
+    created, updated = change.times or (old.created if old and old.is_live(now) else stamp, stamp)
     entry = Entry(
         change.namespace,
         records.slot_of(change.key),
         version=os.urandom(records.VERSION_BYTES),
         key=change.key,
-        created=old.created if old and old.is_live(now) else stamp,
-        updated=stamp,
+        created=created,
+        updated=updated,
         written=stamp,
         size=len(value),
         vectors=count,

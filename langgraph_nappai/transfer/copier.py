@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph_nappai.checkpoint.inbox import all_thread_ids
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import NappaiError
+from langgraph_nappai.core.errors import reason_of
 from langgraph_nappai.core.steps import Steps, together, twins
 from langgraph_nappai.format.serializer import encrypts
 from langgraph_nappai.transfer import states
@@ -72,7 +72,7 @@ def _copy_threads(
         try:
             changed = yield from _copy_one(origin, target, name)
         except Exception as error:
-            report.failed[name] = _reason(error)
+            report.failed[name] = reason_of(error)
         else:
             (report.copied if changed else report.skipped).append(name)
         if progress:
@@ -139,11 +139,7 @@ def _copy_shared_states(
         try:
             yield from states.copy_state(source, target, None, key)
         except Exception as error:
-            report.failed[f"shared:{key}"] = _reason(error)
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, NappaiError) else f"{type(error).__name__}: {error}"
+            report.failed[f"shared:{key}"] = reason_of(error)
 
 
 copy_threads, acopy_threads = twins(_copy_threads)

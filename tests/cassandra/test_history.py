@@ -1,4 +1,4 @@
-"""`history=` where it takes a database to show: cost, real restarts, and langchain-community's rows."""
+"""`history=` where it takes a database to show: cost, restarts, langchain-community's rows."""
 
 import contextlib
 

@@ -60,8 +60,8 @@ def test_show(ask):
     shown = ask("show", "waits", "--json").json
     assert (shown["status"], shown["metadata"]) == ("interrupted", {"user_id": "ana"})
     assert [one["value"] for one in shown["interrupts"]] == [{"amount": 40, "currency": "EUR"}]
-    steps = [(one["step"], one["tasks"]) for one in shown["steps"]]
-    assert steps == [(-1, ["__start__"]), (0, ["answer"])]
+    steps = [(one["step"], [task["node"] for task in one["tasks"]]) for one in shown["steps"]]
+    assert steps == [(-1, []), (0, ["__start__"]), (1, ["answer"])]
     assert '{"amount": 40, "currency": "EUR"}' in ask("show", "waits").out
     assert "RuntimeError('fail now')" in ask("show", "broke").out
     assert [one["step"] for one in ask("show", "done", "--steps", 1, "--json").json["steps"]] == [1]
@@ -129,7 +129,7 @@ def test_any_value_is_shown_as_plain_data(nappai, file):
     with opened(file) as (saver, _):
         say(support_graph(saver, question), "t", "refund")
     [shown] = nappai("show", "t", "--sqlite", file, "--json").json["interrupts"]
-    expected = ["2030-01-02T00:00:00", str(uuid.UUID(int=1)), "*" * 10, "_w==", None, [3]]
+    expected = ["2030-01-02T00:00:00", str(uuid.UUID(int=1)), "***", "_w==", None, [3]]
     assert list(shown["value"].values()) == expected
 
 
@@ -183,7 +183,7 @@ def test_each_mistake_is_one_line(ask, nappai, file):
         (["threads", "--filter", "a:=b"], "JSON"),
         (["threads", "--filter", "a=1", "--filter", "a=2"], "two values"),
         (["thread"], "No such command"),
-        (["schema"], "for Cassandra"),
+        (["schema"], "for a server"),
     ]:
         assert cause in ask(*arguments).error
     assert "--sqlite FILE" in nappai("threads").error

@@ -202,3 +202,13 @@ def test_a_forked_child_has_connections_of_its_own(on_postgres):
             os._exit(0)
     os.waitpid(pid, 0)
     assert said(graph) == [*ONE, "two", "re: two"]
+
+
+def test_a_connection_that_has_lost_its_prepared_statements_is_replaced(url):
+    with ConnectionPool(url, min_size=1, max_size=1) as pool, PostgresCheckpointer(pool) as saver:
+        graph = echo_graph(saver)
+        say(graph, "one")
+        with pool.connection() as db:
+            assert db.execute("SELECT 1 FROM pg_prepared_statements").fetchone()
+            db.execute("DO $$ BEGIN EXECUTE 'DEALLOCATE ALL'; END $$")  # unseen by psycopg
+        assert texts(say(graph, "two")["messages"]) == [*ONE, "two", "re: two"]

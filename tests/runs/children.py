@@ -21,10 +21,14 @@ CALLERS = {
 
 @contextlib.contextmanager
 def connected(name, environment):
-    """`name` is a file's path or, with the environment of a keyspace, a prefix of tables."""
+    """`name` is a file's path or, with the environment of a server, a prefix of tables."""
     shorten_holds(None, HOLD)
     os.environ.update(environment)
-    if environment:
+    if "POSTGRES_URL" in environment:
+        place = environment["POSTGRES_URL"], environment["POSTGRES_SCHEMA"]
+        memory = langgraph_nappai.PostgresChatMemory(*place, f"{name}_chat")
+        saver = langgraph_nappai.PostgresCheckpointer(*place, name, history=memory)
+    elif environment:
         credential = langgraph_nappai.CassandraCredential.from_env()
         memory = langgraph_nappai.CassandraChatMemory(credential, None, f"{name}_chat")
         saver = langgraph_nappai.CassandraCheckpointer(credential, None, name, history=memory)

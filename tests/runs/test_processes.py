@@ -39,7 +39,7 @@ class Storage:
             self._place = str(self.files[0]), {}
         else:
             self.files = []
-            self._place = name, shared.keyspace.environment()
+            self._place = name, shared.environment()
         self._stack = stack
 
     def child(self, work, *arguments):

@@ -35,7 +35,13 @@ def test_pages_follow_the_order_of_code_points(on_sqlite):
 
 @pytest.mark.parametrize(
     "sql",
-    [STATEMENTS.read, STATEMENTS.read_index, STATEMENTS.relist, STATEMENTS.list_scopes, chat.ROWS],
+    [
+        STATEMENTS.read,
+        STATEMENTS.read_index,
+        STATEMENTS.relist,
+        STATEMENTS.list_scopes,
+        chat.STATEMENTS.rows,
+    ],
 )
 def test_a_read_neither_scans_nor_sorts(on_sqlite, path, sql):
     list(on_sqlite.memory(path).sessions())

@@ -1,7 +1,9 @@
 """A chat model that follows a script, and the two agents that the tests put it in."""
 
+import inspect
 import uuid
 
+import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
@@ -11,6 +13,10 @@ from langchain_core.tools import tool
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
+
+needs_schemas = pytest.mark.skipif(
+    "response_schema" not in inspect.signature(interrupt).parameters, reason="an older LangGraph"
+)
 
 
 def assert_valid(messages):

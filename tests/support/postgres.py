@@ -96,6 +96,9 @@ class Schemas(contextlib.ExitStack):
         place = self.server.url, self.schema, table_name or self.prefix()
         return self.enter_context(langgraph_nappai.PostgresChatMemory(*place, **options))
 
+    def environment(self):
+        return {"POSTGRES_URL": self.server.url, "POSTGRES_SCHEMA": self.schema}
+
     def rows(self):
         names = self.server.execute(
             f"SELECT tablename FROM pg_tables WHERE schemaname = '{self.schema}'"

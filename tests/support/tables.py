@@ -27,7 +27,9 @@ class Keyspace(NamedTuple):
         return [n for (n,) in self.session.execute(query, [self.name]) if n.startswith(prefix)]
 
     def rows(self, table):
-        return list(self.session.execute(f"SELECT * FROM {self.name}.{table}"))
+        """But for the blank slots of workers, which name no thread."""
+        found = self.session.execute(f"SELECT * FROM {self.name}.{table}")
+        return [row for row in found if not getattr(row, "owner", "").startswith("r") or row.note]
 
     def environment(self):
         """What points an example at this keyspace."""
@@ -60,6 +62,9 @@ class Tables(contextlib.ExitStack):
         self.connection = connection or keyspace.session
         self.prefixes = []
         self.callback(self._empty)
+
+    def environment(self):
+        return self.keyspace.environment()
 
     def prefix(self):
         self.prefixes.append(f"t{len(self.prefixes):02}")

@@ -128,7 +128,7 @@ class CassandraBackend(StoredBackend):
     ) -> Steps[tuple[list[Position], bool]]:
         scope, status = (yield from self._usable_scope(search)), search.status
         if status == "pending" and not scope:
-            return (yield from self._pending(before)), False
+            return search.following((yield from self._pending()), before), False
         # A run is entered when it stops, so until then its thread is under its last status.
         is_exact = status != "pending" and (status != "paused" or ALL_STATUSES in self._complete)
         wants_kept = search.include_expired and status in (None, "finished")
@@ -137,7 +137,8 @@ class CassandraBackend(StoredBackend):
             names = [index.name_of(scope or ALL_THREADS, kind) for kind in kinds]
             names += [index.name_of(scope or ALL_THREADS, KEPT)] if wants_kept else []
             try:
-                found = yield from index.page(self.database, names, before, limit)
+                read = index.oldest if search.oldest_first else index.page
+                found = yield from read(self.database, names, before, limit)
                 return found, len(found) >= limit
             except StorageError as error:
                 if not about_tombstones(error):
@@ -147,8 +148,8 @@ class CassandraBackend(StoredBackend):
         found = [Position(summary // 2, owner[1:]) for owner, summary in wanted]
         if wants_kept:  # the list of threads has forgotten those
             kept = index.name_of(ALL_THREADS, KEPT)
-            found += yield from index.page(self.database, [kept], before, 2**30)
-        return sorted((one for one in found if not before or one < before), reverse=True), False
+            found += yield from index.page(self.database, [kept], None, 2**30)
+        return search.following(found, before), False
 
     def is_listed(self, thread: Thread, position: Position) -> Steps[bool]:
         assert isinstance(thread, StoredThread)
@@ -180,6 +181,10 @@ class CassandraBackend(StoredBackend):
         if last:
             yield from self.database.write(last)
 
+    def identity(self) -> Steps[str | None]:
+        yield from self.has_tables()  # which connects, as a bundle may name the keyspace
+        return self.database.schema_cql()
+
     def has_tables(self) -> Steps[bool]:
         return self.database.has_tables()
 
@@ -187,11 +192,10 @@ class CassandraBackend(StoredBackend):
         yield from super().close()
         yield from self.database.close()
 
-    def _pending(self, before: Position | None) -> Steps[list[Position]]:
+    def _pending(self) -> Steps[list[Position]]:
         stopped = index.page(self.database, [index.name_of(ALL_THREADS, "pending")], None, 2**30)
         found = sorted(chain(*(yield from together([running.read(self.database), stopped]))))
-        latest = {one.thread_id: one for one in found}.values()
-        return sorted((one for one in latest if not before or one[:2] < before[:2]), reverse=True)
+        return list({one.thread_id: one for one in found}.values())
 
     def _enter(self, thread: StoredThread, scopes: list[str], at: int, life: float) -> Steps[None]:
         listing: Listing | None = thread.ledger.listing

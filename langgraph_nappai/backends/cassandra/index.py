@@ -28,7 +28,7 @@ from langgraph_nappai.backends.cassandra.connection.database import (
 from langgraph_nappai.backends.stored.backend import ALL_THREADS
 from langgraph_nappai.backends.stored.legacy import KEPT
 from langgraph_nappai.backends.stored.rows import Listing
-from langgraph_nappai.checkpoint.backend import Position
+from langgraph_nappai.checkpoint.backend import Position, ThreadSearch
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, together
@@ -49,9 +49,10 @@ DROP_GAP = "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member > ? 
 _SELECT = "SELECT name, member, detail, WRITETIME(listed) FROM {index} WHERE name IN ? AND member "
 _AFTER = _SELECT + "> ? PER PARTITION LIMIT ?"
 _BETWEEN = _SELECT + ">= ? AND member <= ?"
+_OLDER_FIRST = _SELECT.replace("IN ?", "= ?") + "< ? ORDER BY member DESC LIMIT ?"
 DROP_MEMBER = "DELETE FROM {index} USING TIMESTAMP ? WHERE name = ? AND member = ?"
 READ = "SELECT member, detail FROM {index} WHERE name = ?"
-STATEMENTS = (PUT, DROP, DROP_GAP, DROP_MEMBER, READ, _AFTER, _BETWEEN)
+STATEMENTS = (PUT, DROP, DROP_GAP, DROP_MEMBER, READ, _AFTER, _BETWEEN, _OLDER_FIRST)
 
 
 def name_of(scope: str, kind: str) -> str:
@@ -160,11 +161,46 @@ def _page(
     until = last if len(members) > limit and members[limit] == last else first
     if until:
         rows += yield from database.query(_BETWEEN, keys, first or until, until)
-    found = {
+    return ThreadSearch().following(_positions(rows, partitions), before)
+
+
+def oldest(
+    database: Database, names: Sequence[str], after: Position | None, limit: int
+) -> Steps[list[Position]]:
+    """`page`, the other way round."""
+    if not _is_split(names[0]):
+        return (yield from _oldest(database, dict(zip(names, names, strict=True)), after, limit))
+    found: list[Position] = []
+    hour = _member(after.stamp - _HOUR, _HOUR) if after else LAST
+    while len(found) < limit:
+        directory = yield from together(
+            database.query(_OLDER_FIRST, name, hour, 1) for name in names
+        )
+        if not any(directory):
+            break
+        hour = max(rows[0][1] for rows in directory if rows)
+        partitions = {f"{name}:{hour}": name for name in names}
+        found += yield from _oldest(database, partitions, after, limit - len(found))
+    return found
+
+
+def _oldest(
+    database: Database, partitions: dict[str, str], after: Position | None, limit: int
+) -> Steps[list[Position]]:
+    keys, first = list(partitions), _member(after.stamp) if after else LAST
+    reads = (database.query(_OLDER_FIRST, key, first, min(limit, ALL)) for key in keys)
+    members = sorted(
+        (row[1] for rows in (yield from together(reads)) for row in rows), reverse=True
+    )
+    rows = yield from database.query(_BETWEEN, keys, min(members[:limit], default=first), first)
+    return ThreadSearch(oldest_first=True).following(_positions(rows, partitions), after)
+
+
+def _positions(rows: Rows, partitions: dict[str, str]) -> set[Position]:
+    return {
         Position((_ZERO - int(member)) * SECOND + at % SECOND, thread_id, partitions[key])
         for key, member, thread_id, at in rows
     }
-    return sorted((one for one in found if before is None or one[:2] < before[:2]), reverse=True)
 
 
 def _gaps(keys: list[str], first: str, rows: Rows, limit: int) -> list[Call]:

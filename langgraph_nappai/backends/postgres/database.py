@@ -19,7 +19,7 @@ import psycopg
 from psycopg import errors
 from psycopg_pool import PoolClosed
 
-from langgraph_nappai.backends.postgres.pools import Job, Rows, Source, pool_for
+from langgraph_nappai.backends.postgres.pools import OUT_OF_STEP, Job, Rows, Source, pool_for
 from langgraph_nappai.backends.postgres.schema import NOW, Names, Table
 from langgraph_nappai.backends.sql.statements import Statement
 from langgraph_nappai.core.errors import StorageError
@@ -43,7 +43,7 @@ _IDENTITY = (
 )
 _PASSING = (errors.SerializationFailure, errors.DeadlockDetected, errors.AdminShutdown,
             errors.CrashShutdown, errors.CannotConnectNow, errors.ProtocolViolation,
-            errors.ConnectionFailure, errors.TooManyConnections)  # fmt: skip
+            errors.ConnectionFailure, errors.TooManyConnections, *OUT_OF_STEP)  # fmt: skip
 
 
 class Database:

@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias
 
 import psycopg
+from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
@@ -32,6 +33,8 @@ _LARGEST_GROUP = 32  # each job holds a lock until its group ends
 _URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 _LOOP_PATIENCE = 0.5  # seconds for an event loop to take up a blocking caller's statements
+# After a transaction that failed, psycopg may be wrong about what a connection has prepared.
+OUT_OF_STEP = (errors.InvalidSqlStatementName, errors.DuplicatePreparedStatement)
 _inherited: list[object] = []  # in a forked child, to close these would cut the parent off
 
 
@@ -111,7 +114,7 @@ class Pool:
 
     def _run_together(self, jobs: list[Job]) -> list[Rows]:
         """All of them in one transaction and one round trip."""
-        with self._connection() as db:
+        with self._connection() as db, _closing_if_out_of_step(db):
             cursors = [psycopg.RawCursor(db, row_factory=tuple_row) for _ in jobs]
             pipeline = (
                 db.pipeline() if len(jobs) > 1 or len(jobs[0].statements) > 1 else nullcontext()
@@ -135,7 +138,7 @@ class Pool:
         return await asyncio.wrap_future(result)
 
     def _serve(self) -> None:
-        group = []
+        group: list[tuple[Job, Future[Rows]]] = []
         with suppress(Empty):
             while len(group) < _LARGEST_GROUP:
                 group.append(self._waiting.get_nowait())
@@ -252,12 +255,21 @@ class CallersAsyncPool(Pool):
             psycopg.AsyncRawCursor(db, row_factory=tuple_row) as cursor,
         ):
             pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()
-            async with pipeline, db.transaction() if job.is_apart else nullcontext():
-                for sql, values in job.statements:
-                    await cursor.execute(
-                        sql, values, prepare=self._may_prepare and bool(values), binary=True
-                    )
+            with _closing_if_out_of_step(db):
+                async with pipeline, db.transaction() if job.is_apart else nullcontext():
+                    for sql, values in job.statements:
+                        prepare = self._may_prepare and bool(values)
+                        await cursor.execute(sql, values, prepare=prepare, binary=True)
             return _answer(job, db, await cursor.fetchall() if cursor.description else [])
+
+
+@contextmanager
+def _closing_if_out_of_step(db: psycopg.BaseConnection[Any]) -> Iterator[None]:
+    try:
+        yield
+    except OUT_OF_STEP:
+        db.pgconn.finish()  # so that its pool replaces it
+        raise
 
 
 def _answer(job: Job, db: psycopg.BaseConnection[Any], rows: Rows) -> Rows:

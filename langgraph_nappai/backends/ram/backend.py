@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import heapq
 import logging
 import threading
 import time
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
 
 from langgraph_nappai.checkpoint.backend import (
     LAST_ID,
@@ -203,13 +201,22 @@ class RamBackend(Backend):
             statuses.append(None)
         with self.guard:
             self._expire()
-            pages = []
+            near = []
             for status in statuses:
                 listed = self._lists.get((scope, status), [])
-                end = bisect_left(listed, before) if before else len(listed)
-                pages.append(reversed(listed[max(end - limit, 0) : end]))
-        found = list(islice(heapq.merge(*pages, reverse=True), limit))
+                start = 0 if search.oldest_first else len(listed)
+                at = bisect_left(listed, before) if before else start
+                near += listed[max(at - limit, 0) : at + limit + 1]
+        found = search.following(near, before)[:limit]
         return ready((found, len(found) == limit))
+
+    def count(self, search: ThreadSearch, limit: int) -> Steps[dict[str, int] | None]:
+        if not self.indexed.issuperset(search.scopes):
+            return ready(None)
+        scope = "".join(search.scopes.values())
+        with self.guard:
+            self._expire()
+            return ready({s: min(len(self._lists.get((scope, s), ())), limit) for s in STATUSES})
 
     def threads_of_runs(self, run_ids: Iterable[str]) -> Steps[set[str]]:
         wanted = set(run_ids)

@@ -78,10 +78,27 @@ class SqlBackend(StoredBackend):
         if search.include_expired:  # one that has just expired is still under its last status
             statuses = [*STATUSES, NO_CHECKPOINTS]
         statuses.append(UNKNOWN)
-        start = (before.stamp, layout.THREAD + before.thread_id) if before else (2**62, "")
+        start = (
+            (before.stamp, layout.THREAD + before.thread_id)
+            if before
+            else (-1 if search.oldest_first else 2**62, "")
+        )
         values = [v for one in statuses for v in ((scope or "").encode(), one, *start, limit)]
-        found = yield from self.database.query(self.sql.page(len(statuses)), *values, limit)
+        found = yield from self.database.query(
+            self.sql.page(len(statuses), search.oldest_first), *values, limit
+        )
         return [Position(stamp, owner[1:]) for stamp, owner in found], len(found) == limit
+
+    def count(self, search: ThreadSearch, limit: int) -> Steps[dict[str, int] | None]:
+        scope = (yield from self._usable_scope(search)) if search.scopes else ""
+        if scope is None:
+            return None
+        counts = {}
+        for status in (UNKNOWN, *STATUSES):
+            [(counts[status],)] = yield from self.database.query(
+                self.sql.count, scope.encode(), status, limit
+            )
+        return None if counts.pop(UNKNOWN) else counts
 
     def check_is_whole(self, thread: Thread) -> Steps[None]:
         yield from super().check_is_whole(thread)
@@ -118,6 +135,9 @@ class SqlBackend(StoredBackend):
 
     def state_owners(self) -> Steps[list[str]]:
         return [owner[1:] for (owner,) in (yield from self.database.query(self.sql.state_owners))]
+
+    def identity(self) -> Steps[str | None]:
+        return self.database.identity()
 
     def has_tables(self) -> Steps[bool]:
         return self.database.has_tables()

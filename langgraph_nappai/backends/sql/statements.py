@@ -108,9 +108,15 @@ class Statements:
         )
         self.relist = f"UPDATE {listing} SET status = ?, stamp = ?, kept_for = ? WHERE owner = ?"
         self.is_listed = f"UPDATE {listing} SET stamp = stamp WHERE owner = ? AND length(scope) = 0"
+        listed = f"FROM {listing} WHERE scope = ? AND status = ? AND {live}"
         self._page = (
-            f"SELECT * FROM (SELECT stamp, owner FROM {listing} WHERE scope = ? AND status = ? AND "
-            f"(stamp, owner) < (?, ?) AND {live} ORDER BY stamp DESC, owner DESC LIMIT ?) AS page"
+            f"SELECT * FROM (SELECT stamp, owner {listed} AND (stamp, owner) {{follows}} (?, ?) "
+            "ORDER BY stamp {order}, owner {order} LIMIT ?) AS page"
+        )
+        self.count = (
+            f"SELECT count(*) FROM (SELECT 1 {listed} AND NOT EXISTS (SELECT 1 FROM {rows} "
+            f"WHERE owner = {listing}.owner AND {in_header} AND part = '{ALIVE}' "
+            f"AND expires <= {now}) LIMIT ?) AS found"
         )
         self.any_thread = f"SELECT owner FROM {listing} LIMIT 1"
 
@@ -152,5 +158,7 @@ class Statements:
             f"DELETE FROM {index} WHERE expires <= :now",
         )
 
-    def page(self, statuses: int) -> str:
-        return " UNION ALL ".join([self._page] * statuses) + " ORDER BY 1 DESC, 2 DESC LIMIT ?"
+    def page(self, statuses: int, oldest_first: bool) -> str:
+        follows, order = (">", "ASC") if oldest_first else ("<", "DESC")
+        one = self._page.format(follows=follows, order=order)
+        return " UNION ALL ".join([one] * statuses) + f" ORDER BY 1 {order}, 2 {order} LIMIT ?"

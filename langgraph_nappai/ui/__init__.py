@@ -1,0 +1,1 @@
+"""The web page that shows threads and takes answers. It needs the `ui` extra."""

@@ -1,0 +1,78 @@
+"""Runs that the page starts. Each goes on in the background, whatever its browser does."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from cachetools import LRUCache
+
+from langgraph_nappai.checkpoint.status import ThreadInfo
+from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.operating.driving import Graph
+
+
+class Job(NamedTuple):
+    id: str
+    thread_id: str
+    done: str  # what to say once it has ended well
+    began: float
+    outcome: Future[None]
+
+
+class Jobs:
+    def __init__(self, saver: Checkpointer, graph: Graph, invoke_options: dict[str, Any]) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None  # the caller's
+        self._own_loop = asyncio.new_event_loop()  # one for all, as a model's client keeps to it
+        self._saver = saver
+        self._graph = graph
+        self._options = invoke_options
+        self._workers = ThreadPoolExecutor(32, "nappai-ui-run")
+        self._known: LRUCache[str, Job] = LRUCache(1000)
+        self._guard = threading.Lock()
+        self._runner = threading.Thread(target=self._own_loop.run_forever, daemon=True)
+        self._runner.start()
+
+    def answer(self, seen: ThreadInfo, answers: dict[str, Any], by: str) -> Job:
+        run = self._saver.aanswer(self._graph, seen, answers, by=by, **self._options)
+        return self._start(seen, "Your answer was sent.", lambda: self._run(seen, run))
+
+    def resume(self, seen: ThreadInfo) -> Job:
+        run = self._saver.aresume(self._graph, seen, **self._options)
+        return self._start(seen, "The run went on.", lambda: self._run(seen, run))
+
+    def abandon(self, seen: ThreadInfo) -> Job:
+        done = "The turn was abandoned, and the chat can go on."
+        return self._start(seen, done, lambda: self._saver.abandon(self._graph, seen))
+
+    def get(self, id: str) -> Job | None:
+        with self._guard:
+            return self._known.get(id)
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        if not self._own_loop.is_closed():
+            self._own_loop.call_soon_threadsafe(self._own_loop.stop)
+            self._runner.join()
+            self._own_loop.close()
+
+    def _start(self, seen: ThreadInfo, done: str, work: Callable[[], Any]) -> Job:
+        job = Job(uuid4().hex, seen.thread_id, done, time.time(), self._workers.submit(work))
+        with self._guard:
+            self._known[job.id] = job
+        return job
+
+    def _run(self, seen: ThreadInfo, run: Coroutine[Any, Any, Any]) -> None:
+        """An async run takes nodes and tools of both kinds, but not blocking-only middleware."""
+        try:
+            asyncio.run_coroutine_threadsafe(run, self.loop or self._own_loop).result()
+        except NotImplementedError as error:
+            stopped = self._saver.get_thread(seen.thread_id)
+            if not (stopped and stopped.status == "error" and "async" in str(error).lower()):
+                raise
+            self._saver.resume(self._graph, stopped, **self._options)
