@@ -61,7 +61,7 @@ def types(session):
 @nox.session
 def docs(session):
     """Build the manual into site/. A warning is an error."""
-    session.install(*group("docs"))
+    session.install("-e", ".[agent,postgres,search,ui]", *group("docs"))
     session.run("mkdocs", "build", "--strict", *session.posargs)
 
 

@@ -16,7 +16,6 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.chat_models import BaseChatModel, init_chat_model
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langgraph.types import Command
 
 from langgraph_nappai import (
     CassandraChatMemory,
@@ -79,15 +78,15 @@ def approve(checkpointer, config):
         [question] = waiting.interrupts
         [action] = question.value["action_requests"]
         print("another process finds it waiting for approval:", action["name"], action["args"])
-        approval = Command(resume={question.id: {"decisions": [{"type": "approve"}]}})
+        approval = {question.id: {"decisions": [{"type": "approve"}]}}
         try:
-            agent.invoke(approval, waiting.config)
+            checkpointer.answer(agent, waiting, approval, by="staff7")
         except ConnectionError:
             print("approved, but the run failed")
 
     for failed in checkpointer.list_threads(status="error"):
         print("retrying after:", *failed.errors)
-        print(agent.invoke(None, failed.config)["messages"][-1].text)
+        print(checkpointer.resume(agent, failed)["messages"][-1].text)
 
     print(agent.invoke({"messages": [("user", "What did I ask?")]}, config)["messages"][-1].text)
 

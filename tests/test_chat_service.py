@@ -8,25 +8,25 @@ from contextlib import ExitStack
 import httpx
 import pytest
 from fastapi.testclient import TestClient
+from psycopg.conninfo import conninfo_to_dict
 
 from examples import chat_service
 from langgraph_nappai import SqliteCheckpointer
 from tests.support.chat_worker import Calls, serving, until
-from tests.support.tables import scratch_keyspace
 
-STAFF = {"X-Role": "staff"}
+STAFF = {"X-Role": "staff", "X-User": "staff7"}
 
 
 @pytest.fixture(
-    scope="module", params=["SQLite", pytest.param("Cassandra", marks=pytest.mark.slow)]
+    scope="module", params=["SQLite", pytest.param("PostgreSQL", marks=pytest.mark.slow)]
 )
 def service(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     with ExitStack() as stack:
         environment = {"CHAT_DB": str(folder / "chat.db")}
-        if request.param == "Cassandra":
-            credential = request.getfixturevalue("cassandra").credential
-            environment |= stack.enter_context(scratch_keyspace(credential)).environment()
+        if request.param == "PostgreSQL":
+            place = conninfo_to_dict(request.getfixturevalue("postgres").new_database())
+            environment["CHAT_DB"] = "postgresql://{user}@{host}:{port}/{dbname}".format(**place)
 
         def start():
             arguments = ["-m", "tests.support.chat_worker", folder]
@@ -97,12 +97,12 @@ def reply(response):
 
 
 def decide(worker, item, type="approve"):
-    body = {"type": type, "updated_at": item["updated_at"]}
+    body = {id: {"decisions": [{"type": type}]} for id in item["questions"]}
     return worker.post(f"/approvals/{item['user']}/{item['chat']}", json=body, headers=STAFF)
 
 
-def take_over(worker, **params):
-    return worker.post("/take-over", params=params, headers=STAFF).raise_for_status().json()
+def take_over(worker):
+    return worker.post("/take-over", headers=STAFF).raise_for_status().json()
 
 
 def race(pool, calls, prefix, request, workers):
@@ -139,9 +139,10 @@ def test_a_double_click_runs_the_graph_once(workers, ana, calls, pool):
 def test_two_approvers_pay_once(workers, ana, calls, pool):
     one, two = workers
     assert events(ana.send(one, "Refund order 41"))[-1] == {"status": "interrupted"}
-    assert ana.send(two, "Hello?").json() == {"detail": "the last turn is interrupted"}
+    assert ana.send(two, "Hello?").json() == {"detail": "the last turn waits for an approval"}
     [item] = ana.waiting(two)
-    assert [action["args"] for action in item["actions"]] == [{"order": 41}]
+    [[action]] = item["questions"].values()
+    assert (action["args"], decide(two, item, "yes").status_code) == ({"order": 41}, 400)
     codes = race(pool, calls, "pay 41 ", lambda worker: decide(worker, item), workers)
     assert codes == [200, 409, 409, 409]
     assert len(calls.starting("pay 41 ")) == 1
@@ -150,7 +151,6 @@ def test_two_approvers_pay_once(workers, ana, calls, pool):
 
 
 def test_a_run_that_begins_after_the_checks_refuses_the_request(tmp_path, monkeypatch, ana):
-    monkeypatch.delenv("CASSANDRA_CONTACT_POINTS", raising=False)
     monkeypatch.delenv("NAPPAI_MODEL", raising=False)
     monkeypatch.setenv("CHAT_DB", str(tmp_path / "chat.db"))
     with TestClient(chat_service.app) as client, SqliteCheckpointer(tmp_path / "chat.db") as other:
@@ -248,13 +248,14 @@ def test_a_run_outlives_a_client_who_leaves(workers, ana, calls):
     assert ana.texts(two) == [ana.name, f"You said: {ana.name}"]
 
 
-def test_a_failed_run_is_retried(workers, ana, calls):
+def test_the_chat_goes_on_after_a_failure_and_an_abandoned_approval(workers, ana, calls):
     one, two = workers
     with calls.made_to("fail"):
         assert events(ana.send(one, "Hi"))[-1] == {"status": "error"}
-        assert take_over(two, status="error") == {"resumed": [], "failed": [f"{ana.name}:c"]}
-    assert take_over(two, status="error") == {"resumed": [f"{ana.name}:c"], "failed": []}
-    assert ana.texts(one) == ["Hi", "You said: Hi"]
+    assert events(ana.send(two, "Refund order 45"))[-1] == {"status": "interrupted"}
+    assert one.delete("/chats/c/turn", headers=ana.headers).json() == {"abandoned": True}
+    assert reply(ana.send(two, "Bye")) == "You said: Hi / Refund order 45 / Bye"
+    assert calls.starting("pay 45 ") == []
 
 
 def test_erasing_a_user_takes_even_a_run_in_flight(workers, ana, calls, pool):
@@ -282,7 +283,7 @@ def test_a_killed_workers_runs_are_finished(workers, ana, calls, pool):
         cut = [pool.submit(decide, one, item), pool.submit(ana.send, one, ana.name, chat="b")]
         until(lambda: calls.starting("pay 44 ") and calls.starting(f"model {ana.name}"))
         assert ana.statuses(two) == ["pending", "pending"]
-        assert take_over(two) == {"resumed": [], "failed": []}  # Their worker is alive.
+        assert take_over(two) == {"resumed": [], "failed": {}}  # Their worker is alive.
         one.process.kill()
         one.process.wait()
     assert all(isinstance(future.exception(), httpx.TransportError) for future in cut)
@@ -299,7 +300,6 @@ def test_a_killed_workers_runs_are_finished(workers, ana, calls, pool):
 
 
 def test_an_outage_is_logged_and_not_described_to_clients(tmp_path, monkeypatch, caplog):
-    monkeypatch.delenv("CASSANDRA_CONTACT_POINTS", raising=False)
     monkeypatch.delenv("NAPPAI_MODEL", raising=False)
     monkeypatch.setenv("CHAT_DB", str(tmp_path / "unmounted" / "chat.db"))
     with TestClient(chat_service.app) as client:

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from langchain_core.language_models import GenericFakeChatModel
 
+import langgraph_nappai
 from tests.support.chat_worker import serving
 from tests.support.tables import scratch_keyspace
-from tools import api_reference
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
@@ -132,9 +132,15 @@ def test_chat_service_starts_under_uvicorn(tmp_path):
         client.headers.update({"X-User": "ana", "X-Role": "staff"})
         client.post("/chats/first/messages", json={"id": "m1", "text": "Refund order 42"})
         [item] = client.get("/approvals").json()
-        decision = {"type": "approve", "updated_at": item["updated_at"]}
+        decision = {id: {"decisions": [{"type": "approve"}]} for id in item["questions"]}
         answer = client.post("/approvals/ana/first", json=decision)
     assert answer.json() == {"reply": "Order 42 is refunded."}
+
+
+def test_the_reference_has_every_public_name():
+    page = (PROJECT / "docs/api.md").read_text("utf-8")
+    named = {line.rpartition(".")[2] for line in page.splitlines() if line.startswith(":::")}
+    assert {*langgraph_nappai.__all__, *langgraph_nappai._LAZY} - {"acopy_threads"} <= named
 
 
 def test_the_excerpts_of_the_chat_service_are_its_code():
@@ -151,20 +157,21 @@ def test_the_excerpts_of_the_chat_service_are_its_code():
 def test_a_pages_code_prints_what_its_comments_say(page, request, tmp_path):
     code = code_of(page)
     environment = request.getfixturevalue("on_a_server") if "Cassandra" in code else {}
+    if "POSTGRES_URL" in code:
+        url = request.getfixturevalue("postgres").new_database()
+        environment = {**environment, "POSTGRES_URL": url}
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert output("-c", code, folder=tmp_path, **environment) == promised
 
 
-def test_the_tutorials_keyspace_can_be_created(cassandra):
-    [cql] = re.findall(r"```sql\n(.*?)```", (PROJECT / "docs/tutorial.md").read_text(), re.DOTALL)
+def test_the_manuals_keyspace_can_be_created(cassandra):
+    [cql] = re.findall(
+        r"```sql\n(CREATE KEYSPACE.*?)```", (PROJECT / "docs/connecting.md").read_text(), re.DOTALL
+    )
     name = f"{cassandra.name}_tutorial"
     cassandra.session.execute(cql.replace("support", name))
     assert name in cassandra.session.cluster.metadata.keyspaces
     cassandra.session.execute(f"DROP KEYSPACE {name}")
-
-
-def test_the_api_reference_is_made_from_todays_docstrings():
-    assert api_reference.PAGE.read_text("utf-8") == api_reference.render(), api_reference.__doc__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -65,7 +65,7 @@ class DrivingSaver(InspectableSaver):
         approval raises `ValueError`. In both cases nothing has run or changed.
 
         Args:
-            thread_id: An id, or the `ThreadInfo` that showed the questions. Before LangGraph 1.3,
+            thread_id: An id, or the `ThreadInfo` that showed the questions. In older LangGraph,
                 all of a node's questions have one id, so its later ones need the `ThreadInfo`.
             by: Who answers. The step keeps it, and so does the metadata, as `answered_by`.
             **invoke_options: For `invoke`, such as `context`. `durability` is "sync" by default.

@@ -99,7 +99,9 @@ class _Walk:
         if isinstance(value, list | tuple | set | frozenset | deque) and depth < _DEEPEST:
             return self._items(value, depth + 1)
         if isinstance(value, bytes | bytearray):
-            value = base64.urlsafe_b64encode(value[: int(min(len(value), max(self._room, 1)))]).decode()
+            value = base64.urlsafe_b64encode(
+                value[: int(min(len(value), max(self._room, 1)))]
+            ).decode()
         return self._text(value.isoformat() if isinstance(value, datetime) else str(value))
 
     def _entries(self, value: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:

@@ -234,3 +234,31 @@ def test_the_timer_of_the_driver(cassandra):
 def test_the_module_does_not_import_the_driver():
     code = "import sys, langgraph_nappai.core.private; sys.exit('cassandra' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_id_of_a_question_is_known_before_it_is_asked():
+    graph = echo_graph(saver := InMemorySaver())
+    [asked] = say(graph, "ask")["__interrupt__"]
+    found = saver.get_tuple(thread())
+    place = found.checkpoint, found.metadata["step"], "answer", graph.nodes["answer"]
+    assert private.question_id(*place) == asked.id
+
+
+def test_each_checkpoint_id_can_be_adjusted_with_its_threads_id_in_hand(monkeypatch):
+    from langgraph.pregel import _checkpoint
+
+    threads = []
+    monkeypatch.setattr(_checkpoint, "uuid6", _checkpoint.uuid6)  # to put it back afterwards
+    private.pass_checkpoint_ids_through(lambda name, id: threads.append(name) or id)
+    graph = echo_graph(InMemorySaver())
+    say(graph, "hi")
+    graph.update_state(thread(), {"note": 1})
+    assert len(threads) >= 4
+    assert set(threads) == {"t"}
+
+
+def test_a_serializer_tells_its_allowlist():
+    strict = JsonPlusSerializer(allowed_msgpack_modules=[("app", "Refund")])
+    names = [("app", "Refund"), ("uuid", "UUID"), ("app", "Other")]
+    assert [private.is_listed(strict, *name) for name in names] == [True, True, False]
+    assert not private.has_allowlist(JsonPlusSerializer(allowed_msgpack_modules=True))

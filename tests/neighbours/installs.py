@@ -39,6 +39,11 @@ WITH = {
     "community": "from langchain_community.chat_message_histories import cassandra",
     "langflow": "from lfx.extension import load_installed_extensions as load\n"
     "assert [len(one.components) for one in load()] == [2]",
+    "postgres": "assert 'TABLE' in langgraph_nappai.PostgresCheckpointer('port=1').schema_sql()",
+    "ui": "import urllib.request as web; get = web.build_opener(web.ProxyHandler({})).open\n"
+    "with SqliteCheckpointer('a.db').serve() as page:\n"
+    "    assert b't1' in get(page.url).read()\n"
+    "    assert b'--accent' in get(page.url.replace('/?', '/static/style.css?')).read()",
     "search": "CassandraStore(credential, index={'dims': 2, 'embed': list})",
     "test": "import deepagents, langmem, pytest",
 }

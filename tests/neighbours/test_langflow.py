@@ -1,5 +1,6 @@
 """The components in real flows, each saved as JSON and built anew for every run."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -177,10 +178,9 @@ def test_kinds_of_state_and_the_checkpointer_output(state, plain):
     assert shared.checkpointer.load("k").state == plain
 
 
-def test_the_lfx_command_runs_a_saved_flow(tmp_path):
-    said = ChatInput()
-    node = InMemoryCheckpointerComponent().set(checkpoint_key="k", state=said.message_response)
-    flow = tmp_path / "flow.json"
-    flow.write_text(saved(said, ChatOutput().set(input_value=node.build_operation_status)))
+def test_the_lfx_command_runs_the_sample_flow():
+    flow = Path(__file__).parents[2] / "examples/langflow/save_a_draft.json"
+    code = Path(inspect.getfile(InMemoryCheckpointerComponent)).read_text()
+    assert json.dumps(code) in flow.read_text(), "run examples/langflow/make_flow.py"
     command = [Path(sys.executable).with_name("lfx"), "run", flow, "draft", "--format", "text"]
     assert subprocess.check_output(command, text=True).split()[-1] == "saved"

@@ -81,17 +81,17 @@ class Calls:
 def main(folder, _, fd):
     import uvicorn
 
-    from examples import chat_service
+    from examples import chat_agent, chat_service
 
     calls = Calls(folder)
 
-    class WatchedModel(chat_service.ScriptedModel):
+    class WatchedModel(chat_agent.ScriptedModel):
         def _stream(self, messages, *args, **kwargs):
             calls.record(f"model {messages[-1].text}")
             yield from super()._stream(messages, *args, **kwargs)
 
-    chat_service.ScriptedModel = WatchedModel
-    chat_service.pay = lambda order, idempotency_key: calls.record(f"pay {order} {idempotency_key}")
+    chat_agent.ScriptedModel = WatchedModel
+    chat_agent.pay = lambda order, idempotency_key: calls.record(f"pay {order} {idempotency_key}")
     uvicorn.run(chat_service.app, fd=int(fd), log_level="warning")
 
 

@@ -54,7 +54,9 @@ def client(serve):
 
         def client(saver, graph=None):
             base, _, token = serve(saver, graph).partition("?token=")
-            made = httpx.Client(base_url=base, params={"token": token}, follow_redirects=True, timeout=60)
+            made = httpx.Client(
+                base_url=base, params={"token": token}, follow_redirects=True, timeout=60
+            )
             return stack.enter_context(made)
 
         yield client
