@@ -23,4 +23,7 @@ for node in flow["data"]["nodes"]:
         "type": "genericNode",
         "position": {"x": 450 * columns[node["id"].split("-")[0]], "y": 0},
     }
+for number, edge in enumerate(flow["data"]["edges"]):  # the editor wants each end as text too
+    ends = {name: json.dumps(end, sort_keys=True) for name, end in edge["data"].items()}
+    edge |= {"id": f"edge-{number}"} | {name: end.replace('"', "œ") for name, end in ends.items()}
 Path(__file__).with_name("save_a_draft.json").write_text(json.dumps(flow, indent=1) + "\n")
