@@ -33,7 +33,8 @@ from langgraph_nappai.health import Health, HealthCheck
 from langgraph_nappai.history.memory import ChatMemory
 from langgraph_nappai.mirror.mirror import HistoryFactory
 from langgraph_nappai.named_states import NamedStates
-from langgraph_nappai.operating.driving import DrivingSaver, Graph
+from langgraph_nappai.operating.agents import Graph
+from langgraph_nappai.operating.driving import DrivingSaver
 from langgraph_nappai.threads import Threads
 
 if TYPE_CHECKING:
@@ -213,18 +214,15 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
             return names
         if not inputs.metadata_filter(filter):
             raise ValueError("filter must not be empty, as that would erase every thread")
-        query = inbox.ThreadQuery(
-            metadata=inputs.metadata_filter(filter), include_expired=lambda _: ready(True)
-        )
-        search = inbox.Search(self.serde, self.threads.turns, query)
-        found = yield from search.run(despite_unreadable=True)
-        yield from self._erase([info.thread_id for info in found], transcript_is_gone)
-        if search.unreadable:
+        wanted = inputs.metadata_filter(filter)
+        names, unreadable = yield from inbox.to_erase(self.serde, self.threads.turns, wanted)
+        yield from self._erase(names, transcript_is_gone)
+        if unreadable:
             raise StorageError(
-                f"{len(found)} threads were erased, but {len(search.unreadable)} unreadable ones "
-                f"may match too, such as {min(search.unreadable)!r}: delete those by their ids"
+                f"{len(names)} threads were erased, but {len(unreadable)} unreadable ones "
+                f"may match too, such as {min(unreadable)!r}: delete those by their ids"
             )
-        return [info.thread_id for info in found]
+        return names
 
     def _reindex(self) -> Steps[int]:
         """Enter every thread in the index, and return their number. It is safe during runs."""

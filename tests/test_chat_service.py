@@ -245,7 +245,7 @@ def test_a_run_outlives_a_client_who_leaves(workers, ana, calls):
             until(lambda: calls.starting(f"model {ana.name}"))
         assert ana.statuses(one) == ["pending"]
     until(lambda: ana.statuses(two) == ["finished"])
-    assert ana.texts(two) == [ana.name, f"You said: {ana.name}"]
+    assert until(lambda: ana.texts(two)) == [ana.name, f"You said: {ana.name}"]
 
 
 def test_the_chat_goes_on_after_a_failure_and_an_abandoned_approval(workers, ana, calls):

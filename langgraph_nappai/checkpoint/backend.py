@@ -252,6 +252,10 @@ class Backend(ABC):
         """Those that LangGraph's own saver has in the same place."""
         return ready([])
 
+    def other_savers_metadata(self) -> Steps[dict[str, Any]]:
+        """That of the first checkpoint of each thread in those tables."""
+        return ready({})
+
     def left_by_other_saver(self) -> Steps[list[str]]:
         """The threads in those tables that have not been copied here."""
         return ready([])

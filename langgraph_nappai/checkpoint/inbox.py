@@ -20,7 +20,7 @@ from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.checkpoint.turns import Turns
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import OutdatedError, StorageError, UnreadableError, WrongKeyError
-from langgraph_nappai.core.steps import Steps, retrying, together
+from langgraph_nappai.core.steps import Steps, ready, retrying, together
 from langgraph_nappai.format.records import Status
 
 logger = logging.getLogger("langgraph_nappai")
@@ -93,6 +93,21 @@ def all_thread_ids(turns: Turns, *, include_expired: bool = False) -> Steps[list
     search = ThreadSearch(include_expired=include_expired)
     found, _ = yield from turns.backend.find(search, None, _ALL)
     return list(dict.fromkeys(position.thread_id for position in found))
+
+
+def to_erase(
+    serde: SerializerProtocol, turns: Turns, metadata: Mapping[str, Any]
+) -> Steps[tuple[list[str], dict[str, str]]]:
+    """All threads with this metadata, expired or in a stock saver's tables, and unreadable ones."""
+    search = Search(
+        serde, turns, ThreadQuery(metadata=metadata, include_expired=lambda _: ready(True))
+    )
+    names = [one.thread_id for one in (yield from search.run(despite_unreadable=True))]
+    for name, first in (yield from turns.backend.other_savers_metadata()).items():
+        if name not in names and thread_matches(first, metadata):
+            own = yield from turns.backend.read(name, use=False)
+            names += [] if own.latest or own.labels else [name]  # it may have another owner now
+    return names, search.unreadable
 
 
 class Search:

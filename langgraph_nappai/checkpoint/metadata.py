@@ -26,7 +26,7 @@ from langgraph_nappai.format.serializer import dump_whole, load_whole
 SECRET_NAMES = (
     *("key", "api_key", "api_keys", "token", "jwt", "secret", "secrets", "password", "passwd"),
     *("pwd", "passphrase", "auth", "authorization", "cookie", "cookies", "credential"),
-    "credentials",
+    *("credentials", "pass", "pat", "pem"),
 )
 # Keys that find something, and unlock nothing.
 _LOOKUP_KEYS = {

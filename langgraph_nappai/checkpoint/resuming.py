@@ -163,6 +163,11 @@ def check_nodes(
     yield from thread.load([entry.record.body, *triggers.values()], codec.cipher)
     values = {name: reading.opened(codec, value) for name, value in triggers.items()}
     _refuse_unknown(thread.id, codec.unpack(entry.record.body) | {"channel_values": values}, nodes)
+    # The functional API's one node has no trigger of its name.
+    for writes in {one.task_id: one for one in entry.writes}.values():
+        node = writes.task_path.removeprefix(private.NODE_PATH_PREFIX)
+        if writes.stopped and node != writes.task_path and node.partition(", ")[0] not in nodes:
+            raise _lacking(thread.id, node)
     due = set(private.due_nodes(values))
     for child in (*entry.children, *thread.header.namespaces):
         caller, _, call = child.rpartition("|")
@@ -180,9 +185,13 @@ def _refuse_unknown(
     updated = checkpoint.get("updated_channels") or values
     for name in private.due_nodes({name: values[name] for name in updated if name in values}):
         if name not in nodes and name != private.INPUT_CHANNEL:
-            raise ResumeError(
-                f"thread {thread_id!r} waits at the node {name!r}, which this graph does not have"
-            )
+            raise _lacking(thread_id, name)
+
+
+def _lacking(thread_id: str, node: str) -> ResumeError:
+    return ResumeError(
+        f"thread {thread_id!r} waits at the node {node!r}, which this graph does not have"
+    )
 
 
 def _is_id(key: object) -> bool:

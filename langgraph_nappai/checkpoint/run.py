@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import gc
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
@@ -20,7 +23,7 @@ from langgraph_nappai.checkpoint.progress import Progress
 from langgraph_nappai.checkpoint.turns import RUNS_KEY, Turn, Turns, streaming
 from langgraph_nappai.core import private
 from langgraph_nappai.core.clock import new_id, now
-from langgraph_nappai.core.errors import StorageError, ThreadBusyError
+from langgraph_nappai.core.errors import NappaiError, StorageError, ThreadBusyError
 from langgraph_nappai.core.steps import Steps, arun, in_thread, run
 from langgraph_nappai.format.records import Status
 
@@ -87,6 +90,8 @@ class Run(Turn):
                 self.detach()
 
         def unwind(_: object, error: BaseException | None, __: object) -> None:
+            if sys.is_finalizing():  # no other OS thread will run again
+                return
             if _collecting == threading.get_ident():
                 # A stream that was dropped is closed wherever the collector runs, under any lock.
                 in_thread(lambda: run(ended(error)))
@@ -99,14 +104,18 @@ class Run(Turn):
         else:
             loop.manager.handlers = [*handlers, _Watcher(ended)]
             loop.stack.push(unwind)
+            if threading.current_thread() is threading.main_thread():
+                _on_main_thread[self] = ended
 
     def detach(self) -> None:
         """The caller's context still names this run, which must not keep the state alive."""
         self.__dict__.pop("loop", None)
         self._callers.clear()
+        _on_main_thread.pop(self, None)
 
     def note_thread(self) -> None:
         """To be called once the thread is taken."""
+        _end_streams_at_exit()
         thread, run_id = self.hold.thread, self.loop.config.get("metadata", {}).get("run_id")
         record = thread.latest and thread.latest.record
         # LangGraph takes a repeat of the last `run_id` for a resume, whatever its input is.
@@ -213,6 +222,21 @@ class _AsyncWatcher(AsyncCallbackHandler):
 
     async def on_chain_error(self, error: BaseException, **_: Any) -> None:
         await arun(self._end(error))
+
+
+_on_main_thread: dict[Run, End] = {}
+
+
+@functools.cache
+def _end_streams_at_exit() -> None:
+    """A script may end with a stream half read. This comes after connecting, so it runs before the
+    connections are closed."""
+
+    @atexit.register
+    def end_streams() -> None:
+        for end in [*_on_main_thread.values()]:
+            with suppress(NappaiError):
+                run(end(GeneratorExit()))
 
 
 _collecting: int | None = None  # the OS thread on which the garbage collector is running

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -199,7 +200,7 @@ def _channels(
             appended.add(name)
             continue
         if values.get(name) is None:  # as most triggers are
-            channels[name] = version, codec.none if name in values else None
+            channels[name] = (version, codec.none) if name in values else _emptied(version)
             continue
         given, is_state = values[name], not is_trigger(name)
         previous = old[1] if old and is_state else None
@@ -215,6 +216,12 @@ def _channels(
                 appended.add(name)
         channels[name] = version, value
     return channels, appended
+
+
+@functools.lru_cache(256, typed=True)
+def _emptied(version: Any) -> tuple[Any, None]:
+    """All threads and subgraph calls count from the same versions, so they can share these."""
+    return version, None
 
 
 def _last_snapshot(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import asdict
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -17,9 +17,9 @@ from langgraph_nappai.cli.options import (
     ThreadIds,
 )
 from langgraph_nappai.cli.output import counted, print_json, print_table
-from langgraph_nappai.cli.sources import open_sources
+from langgraph_nappai.cli.sources import Source, open_sources
 from langgraph_nappai.cli.storage import NoTablesError, Storage
-from langgraph_nappai.core.errors import NappaiError
+from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import run
 from langgraph_nappai.transfer.copier import CopyReport, copy_threads
 from langgraph_nappai.transfer.stores import copy_items
@@ -60,7 +60,9 @@ def copy(
     if not thread_ids:
         items = _copy_store(origin, into)
     if as_json:
-        print_json(asdict(report) | ({} if items is None else {"items": items}))
+        more = {"diverged": report.diverged or None, "items": items}
+        done = {"copied": report.copied, "skipped": report.skipped, "failed": report.failed}
+        print_json(done | {name: one for name, one in more.items() if one is not None})
     else:
         print(f"Copied {counted(len(report.copied), 'thread')}, skipped {len(report.skipped):,}.")
         if items is not None:
@@ -77,7 +79,7 @@ def _copy_threads(origin: Storage, into: Storage, thread_ids: ThreadIds) -> Copy
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
         open_sources(origin, serializers.for_copying(), into) as sources,
-        into.create(serde, False, any(memory_of(one.saver) for one in sources)) as (saver, _),
+        into.create(serde, False, _has_chats(sources, into)) as (saver, _),
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
     ):
         run(saver.threads.backend.has_tables())  # or else each thread would fail to connect
@@ -98,8 +100,18 @@ def _copy_threads(origin: Storage, into: Storage, thread_ids: ThreadIds) -> Copy
                 report.failed.pop(name, None)
             report.copied.extend(part.copied)
             report.skipped.extend(part.skipped)
+            report.diverged.extend(part.diverged)
             report.failed.update(part.failed)
     return report
+
+
+def _has_chats(sources: list[Source], into: Storage) -> bool:
+    """A target that has transcripts gets them for a stock saver's threads too."""
+    if any(memory_of(one.saver) for one in sources):
+        return True
+    with suppress(StorageError):
+        return into.has_transcripts()
+    return False
 
 
 def _copy_store(origin: Storage, into: Storage) -> int | None:

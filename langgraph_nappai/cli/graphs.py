@@ -20,7 +20,7 @@ from langgraph_nappai.cli import serializers
 from langgraph_nappai.cli.storage import Storage
 from langgraph_nappai.core.errors import NappaiError, reason_of
 from langgraph_nappai.core.steps import run
-from langgraph_nappai.operating.driving import Graph
+from langgraph_nappai.operating.agents import Graph
 
 
 @contextmanager

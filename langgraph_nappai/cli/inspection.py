@@ -8,7 +8,7 @@ from langgraph_nappai.checkpoint import inbox
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import UnreadableError
-from langgraph_nappai.core.steps import Steps, ready
+from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.records import Header, entries_of
 
 
@@ -21,9 +21,12 @@ def size_of(saver: Checkpointer, thread_id: str) -> Steps[dict[str, int]]:
 
 def matching(saver: Checkpointer, metadata: dict[str, Any]) -> Steps[list[str]]:
     """The threads that `delete_threads` would erase."""
-    query = inbox.ThreadQuery(metadata=metadata, include_expired=lambda _: ready(True))
-    found = yield from inbox.Search(saver.serde, saver.threads.turns, query).run()
-    return [thread.thread_id for thread in found]
+    names, unreadable = yield from inbox.to_erase(saver.serde, saver.threads.turns, metadata)
+    if unreadable and not names:
+        raise UnreadableError(
+            "no thread matches, and {!r} cannot be read: {}".format(*min(unreadable.items()))
+        )
+    return names
 
 
 def has_rows(saver: Checkpointer, thread_id: str) -> Steps[bool]:

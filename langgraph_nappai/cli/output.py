@@ -15,8 +15,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from langgraph_nappai.checkpoint.metadata import SECRET_NAMES, MetadataRules
+from langgraph_nappai.operating.showing import Shower
+
 # Control characters, line separators, what reorders text on the screen, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+SHOW = Shower(MetadataRules(SECRET_NAMES, set()).is_secret)
 
 
 def escape(text: str) -> str:

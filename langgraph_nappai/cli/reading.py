@@ -22,11 +22,11 @@ from langgraph_nappai.cli.options import (
     ThreadId,
     parse_filters,
 )
-from langgraph_nappai.cli.output import as_text, counted, pairs, print_json, print_table
+from langgraph_nappai.cli.output import SHOW, as_text, counted, pairs, print_json, print_table
 from langgraph_nappai.cli.storage import Storage
 from langgraph_nappai.core.errors import NappaiError, StorageError
 from langgraph_nappai.core.steps import retrying, run
-from langgraph_nappai.operating.showing import Shower, duration
+from langgraph_nappai.operating.showing import duration
 from langgraph_nappai.operating.steps import Step, Task
 
 
@@ -59,10 +59,13 @@ def threads(
             include_expired=expired,
         )
     if as_json:
-        return print_json([described(one) for one in found])
+        return print_json(SHOW.whole([described(one) for one in found]))
     print_table(
         ["Thread", "Status", "Updated (UTC)", "Metadata"],
-        ([one.thread_id, _status(one), one.updated_at, pairs(one.metadata)] for one in found),
+        (
+            [one.thread_id, _status(one), one.updated_at, pairs(SHOW.whole(one.metadata))]
+            for one in found
+        ),
     )
     if limit and len(found) == limit:
         print(f"There may be more: add --before={found[-1].cursor}", file=sys.stderr)
@@ -83,31 +86,30 @@ def show(
             raise NappaiError(f"there is no thread {thread_id!r}")
         details = run(retrying(lambda: inspection.size_of(saver, thread_id)))
         keys = saver.list_keys(thread_id=thread_id)
-        show = Shower(saver.metadata_rules.is_secret)
         listed = _steps(saver, thread_id, saver.list_steps(thread_id, limit=steps))
         more: dict[str, Any] = {"steps": listed, "named_states": keys}
         if state:
             more["state"] = saver.get_values(thread_id)
     if as_json:
-        return print_json(show.whole(described(thread) | details | more))
+        return print_json(SHOW.whole(described(thread) | details | more))
     size = filesize.decimal(details["stored_bytes"])
     facts = [
         ("Thread", thread.thread_id),
         ("Status", _status(thread)),
         ("Updated (UTC)", thread.updated_at),
-        *(("Metadata", pairs(show.whole({key: one}))) for key, one in thread.metadata.items()),
-        *(("Question", show.line(one.value, size=2000)) for one in thread.interrupts),
-        *(("Error", show.preview(str(one)).text) for one in thread.errors),
+        *(("Metadata", pairs(SHOW.whole({key: one}))) for key, one in thread.metadata.items()),
+        *(("Question", SHOW.line(one.value, size=2000)) for one in thread.interrupts),
+        *(("Error", SHOW.preview(str(one)).text) for one in thread.errors),
         *(("Named state", key) for key in keys),
         ("Stored", f"{size} in {counted(details['checkpoints'], 'checkpoint')}"),
     ]
     print_table(["", ""], facts)
     print()
-    rows = (row for step in listed for row in _rows(step, show))
+    rows = (row for step in listed for row in _rows(step))
     print_table(["Step", "Ended (UTC)", "Node", "Took", "Tokens", "What happened"], rows)
     if state:
         print()
-        print_json(show.whole(more["state"]))
+        print_json(SHOW.whole(more["state"]))
 
 
 @command
@@ -129,7 +131,7 @@ def transcript(
             raise NappaiError(f"there is no transcript {thread_id!r}")
         found = history.messages[-limit:] if replaced else history.page(limit or sys.maxsize)
     if as_json:
-        return print_json([message.model_dump() for message in found])
+        return print_json(SHOW.whole([message.model_dump() for message in found]))
     print_table(["From", "Message"], ([one.type, _said(one)] for one in found))
 
 
@@ -160,22 +162,26 @@ def _steps(saver: Checkpointer, thread_id: str, steps: list[Step]) -> list[dict[
     ]
 
 
-def _rows(step: dict[str, Any], show: Shower, indent: str = "") -> Iterator[list[Any]]:
+def _rows(step: dict[str, Any], indent: str = "") -> Iterator[list[Any]]:
     start = [f"{indent}{step['step']}{' (fork)' if step['is_fork'] else ''}", step["written_at"]]
-    if not step["tasks"]:
+    if not step["tasks"] or step["source"] == "abandon":
         yield [*start, f"{indent}({step['source']})", "", "", ""]
     for task in step["tasks"]:
         happened = [
-            {"interrupted": "waits for an answer", "pending": "due"}.get(task["status"]),
-            task["error"] and show.line(task["error"], size=300),
+            {
+                "interrupted": "waits for an answer",
+                "pending": "due",
+                "dropped": "never answered",
+            }.get(task["status"]),
+            task["error"] and SHOW.line(task["error"], size=300),
             *(f"answered by {name}" for name in task["answered_by"]),
-            *(f"{key}: {show.line(one, key)}" for key, one in task["writes"].items()),
+            *(f"{key}: {SHOW.line(one, key)}" for key, one in task["writes"].items()),
         ]
         node = task["node"] + (f" ({task['tool']})" if task["tool"] else "")
         took = "" if task["seconds"] is None else duration(task["seconds"])
         yield [*start, indent + node, took, task["tokens"] or "", "\n".join(filter(None, happened))]
         for inner in task["steps"]:
-            yield from _rows(inner, show, indent + "  ")
+            yield from _rows(inner, indent + "  ")
 
 
 def _status(thread: ThreadInfo) -> str:
@@ -189,5 +195,8 @@ def _said(message: BaseMessage) -> str:
         one if isinstance(one, str) else as_text(one.get("text", f"<{one.get('type')}>"))
         for one in blocks
     ]
-    calls = [f"{one['name']}({pairs(one['args'])})" for one in getattr(message, "tool_calls", ())]
-    return "\n".join(filter(None, [*lines, *calls]))
+    calls = [
+        f"{one['name']}({pairs(SHOW.whole(one['args']))})"
+        for one in getattr(message, "tool_calls", ())
+    ]
+    return "\n".join(filter(None, [*SHOW.whole(lines), *calls]))

@@ -20,7 +20,7 @@ from langgraph_nappai.cli.options import (
     ThreadIds,
     parse_filters,
 )
-from langgraph_nappai.cli.output import counted, escape, print_json
+from langgraph_nappai.cli.output import SHOW, counted, escape, print_json
 from langgraph_nappai.cli.storage import Storage
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import NappaiError
@@ -50,7 +50,9 @@ def export(
         with storage.open(serde, transcripts=True) as (saver, memory):
             names = choice.thread_ids(saver, memory)
             choice.check_all_are_among(names)
-            exported["threads"] = [_exported(saver, memory, name, is_gone) for name in names]
+            exported["threads"] = [
+                SHOW.whole(_exported(saver, memory, name, is_gone)) for name in names
+            ]
     if choice.namespaces:
         with stores.existing_store(storage, serde, read_only=True) as items:
             stores.count_items(items, choice.namespaces)
@@ -147,7 +149,7 @@ def _item(item: StoredItem) -> dict[str, Any]:
     return {
         "namespace": item.namespace,
         "key": item.key,
-        "value": json.loads(item.value),
+        "value": SHOW.whole(json.loads(item.value)),
         "created_at": date_of(ticks_at(item.created)),
         "updated_at": date_of(ticks_at(item.updated)),
     }

@@ -49,6 +49,10 @@ class ThreadLimitError(NappaiError):
     """`max_threads` is reached, and no thread can be dropped."""
 
 
+class DivergedError(NappaiError):
+    """A thread has gone on both in the source of a copy and in its target."""
+
+
 class NamedStateError(NappaiError):
     """A save, load or clear has the status `error`."""
 

@@ -197,6 +197,19 @@ def postgres_cursor(saver: Any) -> Any:
     return saver._cursor()
 
 
+def pool_like(pool: Any) -> Any:
+    """A small pool of psycopg, not yet open, that makes its connections as this one does."""
+    same = {name: getattr(pool, name) for name in ("kwargs", "connection_class")}
+    return type(pool)(
+        pool.conninfo, **same, configure=pool._configure, min_size=1, max_size=4, open=False
+    )
+
+
+def owner_of(node: Any) -> Any:
+    """The object whose method a graph's node is, or None."""
+    return getattr(getattr(node, "func", None), "__self__", None)
+
+
 def driver_timer() -> Any:
     """The timer that keeps the Cassandra driver's libev thread alive, or None."""
     loop = getattr(sys.modules.get("cassandra.io.libevreactor"), "_global_loop", None)

@@ -20,6 +20,7 @@ _SIGNS = ("://", "=", "bearer", "private key")
 _PASSWORDS = (
     re.compile(r"://[^:/]*:(.+)@", re.DOTALL),
     re.compile(r"password\s*=\s*('(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE),
+    re.compile(r"password\s*=\s*[^'\s]+\s+([^\s=]+)(?!\S|\s*=)", re.IGNORECASE),  # it lacks quotes
 )
 
 

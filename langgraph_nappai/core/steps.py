@@ -11,6 +11,7 @@ import asyncio
 import functools
 import inspect
 import re
+import sys
 import threading
 import time
 from collections import deque
@@ -233,7 +234,8 @@ class Closing:
 
     def close(self) -> None:
         """Finish what is still to be written, and release connections. `with` calls this."""
-        run(self._close())
+        if not sys.is_finalizing():  # by then no other OS thread runs, and a wait would never end
+            run(self._close())
 
     async def aclose(self) -> None:
         await arun(self._close())

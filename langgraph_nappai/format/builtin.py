@@ -31,10 +31,11 @@ from langchain_core.messages.base import TextAccessor
 from langchain_core.runnables import AddableDict
 from langgraph.store.base import Item, SearchItem
 from langgraph.types import Send
-from pydantic import SecretBytes, SecretStr
-from pydantic_core import TzInfo
+from pydantic import ByteSize, SecretBytes, SecretStr, networks
+from pydantic_core import TzInfo, Url
 
 from langgraph_nappai.core import private
+from langgraph_nappai.format import foreign_zones
 
 
 class Form(NamedTuple):
@@ -94,6 +95,11 @@ _ADDRESSES = [
     for version in (4, 6)
     for kind in ("Address", "Interface", "Network")
 ]
+_URLS = [
+    kind
+    for name, kind in vars(networks).items()
+    if name.endswith(("Url", "Dsn")) and name in networks.__all__ and isinstance(kind, type)
+]
 _ITEM_FIELDS = ("namespace", "key", "value", "created_at", "updated_at")
 
 # Each is stored under the name of its type.
@@ -118,7 +124,8 @@ FORMS: dict[type, Form] = {
     slice: _attributes(slice, "start", "stop", "step"),
     re.Pattern: _attributes(re.compile, "pattern", "flags"),
     UUID: _attributes(UUID, "hex"),
-    **{kind: _text(kind) for kind in (Decimal, UserString, *_PATHS, *_ADDRESSES)},
+    **{kind: _text(kind) for kind in (Decimal, UserString, *_PATHS, *_ADDRESSES, Url, *_URLS)},
+    ByteSize: Form(lambda v: [int(v)], lambda p: ByteSize(*p)),
     timedelta: _attributes(timedelta, "days", "seconds", "microseconds"),
     date: _attributes(date, "year", "month", "day"),
     time: _keywords(time, "fold", "hour", "minute", "second", "microsecond", "tzinfo"),
@@ -154,7 +161,8 @@ def _numpy_value(parts: list[Any]) -> Any:
 
 _BY_TYPE = {kind: (kind.__name__, form) for kind, form in FORMS.items()}
 _NUMPY = "numpy", Form(_numpy_parts, _numpy_value)
-BY_TAG = dict([*_BY_TYPE.values(), _NUMPY])
+_ZONE = "zone", Form(foreign_zones.parts, foreign_zones.build)
+BY_TAG = dict([*_BY_TYPE.values(), _NUMPY, _ZONE])
 
 
 def form_of(kind: type) -> tuple[str, Form] | None:
@@ -162,4 +170,4 @@ def form_of(kind: type) -> tuple[str, Form] | None:
     numpy = sys.modules.get("numpy")
     if numpy and (kind is numpy.ndarray or issubclass(kind, numpy.generic)):
         return _NUMPY
-    return _BY_TYPE.get(kind)
+    return _BY_TYPE.get(kind) or (_ZONE if foreign_zones.is_zone(kind) else None)

@@ -224,6 +224,14 @@ def without_work(thread: Thread, head: CheckpointTuple) -> PutRequest:
     )
 
 
+def with_values(put: PutRequest, values: dict[str, Any]) -> PutRequest:
+    versions = put.checkpoint["channel_versions"]
+    changed = dict.fromkeys(values, next_version(max(versions.values(), default=None)))
+    put.checkpoint["channel_values"].update(values)
+    versions.update(changed)
+    return put._replace(new_versions={**put.new_versions, **changed})
+
+
 def _child(
     thread: Thread, head: CheckpointTuple | None, updates: dict[str, Any], dropped: list[str]
 ) -> PutRequest:

@@ -41,9 +41,11 @@ def with_results(
         before = yield from channel.stored(codec, thread, entry.record, key)
         written = yield from channel.with_task_writes(codec, thread, entry, key, before)
         # Of parallel calls, those that have finished keep their results.
-        known = before + [one for one in written[len(before) :] if kind_of(one) == "tool"]
+        added = written[len(before) :]
+        known = before + [one for one in added if given is None or kind_of(one) == "tool"]
     incoming = given.get(key) if isinstance(given, Mapping) else getattr(given, key, None)
     was_waiting = thread.header.status not in ("error", "pending")
+    was_waiting &= not entry.children  # a subagent may have done part of its work
     cause = "the turn was abandoned" if given is None else "a new message came first"
     text = (NOT_RUN if was_waiting else CUT_SHORT).format(cause)
     still_open = {

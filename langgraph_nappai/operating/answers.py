@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from functools import partial
 from typing import Any, NamedTuple
+from uuid import UUID
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from langgraph_nappai.core.paths import subscript
 
 DECISIONS = ("approve", "edit", "reject", "respond")
 _TEXT = {"type": "string"}
+# LangGraph checks these with pydantic, but only once the node runs.
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
+
+
+class UnfitError(ValueError):
+    def __init__(self, name: str, keys: Sequence[Any], cause: str) -> None:
+        super().__init__(
+            f"{name}{''.join(map(subscript, keys))} does not fit the question: {cause}"
+        )
+        self.keys, self.cause = keys, cause
 
 
 class ToolCallToApprove(NamedTuple):
@@ -53,9 +67,18 @@ def schema_of(question: Any) -> dict[str, Any] | None:
     return schema if isinstance(schema, dict) else None
 
 
-def check(question: Any, answer: Any) -> None:
+def approves(question: Any, answer: Any) -> bool:
+    decisions = answer["decisions"] if is_batched(question) else [answer]
+    return all(one["type"] == "approve" for one in decisions)
+
+
+def check(question: Any, answer: Any, tool_schemas: Mapping[str, Any]) -> None:
     """Raise `ValueError` if the answer does not fit."""
-    calls, name = calls_in(question), "answer"
+    name = "answer"
+    calls = [
+        call._replace(args_schema=call.args_schema or tool_schemas.get(call.name))
+        for call in calls_in(question)
+    ]
     if is_batched(question):
         decisions = answer.get("decisions") if isinstance(answer, Mapping) else None
         if not isinstance(decisions, list | tuple) or len(decisions) != len(calls):
@@ -107,13 +130,20 @@ def _check_decision(call: ToolCallToApprove, decision: Any, name: str) -> None:
 
 def _validate(value: Any, schema: Any, name: str) -> None:
     # These take a tenth of a second to import, and most programs never answer.
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, FormatChecker
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
-    validator = Draft202012Validator(schema, registry=Registry())  # so that it fetches no `$ref`
+    formats = FormatChecker(())
+    for format, kind in _FORMATS.items():
+        formats.checks(format, ValueError)(partial(_parses, kind))
+    # With a registry, it fetches no `$ref`.
+    validator = Draft202012Validator(schema, format_checker=formats, registry=Registry())
     if error := best_match(validator.iter_errors(to_jsonable_python(value, fallback=repr))):
         # Of the alternatives of a union, the one that fits furthest says the most.
         error = max(error.context or [error], key=lambda one: len(one.absolute_path))
-        path = "".join(map(subscript, error.absolute_path))
-        raise ValueError(f"{name}{path} does not fit the question: {error.message[:300]}")
+        raise UnfitError(name, error.absolute_path, error.message[:300])
+
+
+def _parses(kind: type, value: object) -> bool:
+    return not isinstance(value, str) or TypeAdapter(kind).validate_python(value) is not None

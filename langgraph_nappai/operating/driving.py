@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from langgraph_nappai.checkpoint import inbox, reading, resuming
 from langgraph_nappai.checkpoint.backend import Thread
-from langgraph_nappai.checkpoint.metadata import OWNER_KEY, metadata_of
-from langgraph_nappai.checkpoint.progress import Progress, current_header
+from langgraph_nappai.checkpoint.metadata import OWNER_KEY, metadata_of, passed_in
+from langgraph_nappai.checkpoint.progress import Progress, current_header, progress_of
 from langgraph_nappai.checkpoint.run import EXPECTATION_KEY, Expectation
 from langgraph_nappai.checkpoint.status import STATUSES, ThreadInfo
 from langgraph_nappai.checkpoint.turns import Turn
@@ -23,11 +23,12 @@ from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import ResumeError, StorageError, ThreadBusyError, reason_of
 from langgraph_nappai.core.steps import Steps, Wait, retrying, together, twins
 from langgraph_nappai.format.records import ROOT
-from langgraph_nappai.mirror import channel, left_calls
+from langgraph_nappai.operating import abandoning, agents
 from langgraph_nappai.operating import answers as answering
+from langgraph_nappai.operating.agents import Graph
 from langgraph_nappai.operating.inspecting import InspectableSaver
 
-Graph = Pregel[Any, Any, Any, Any]
+_ANSWERER = "answered_by"
 _LONGEST_NAME = 200  # characters
 
 
@@ -44,7 +45,7 @@ class TakeOverReport:
     failed: dict[str, str] = field(default_factory=dict)
 
 
-class _MovedOnError(ResumeError):
+class MovedOnError(ResumeError):
     """The thread is not as its caller saw it."""
 
 
@@ -82,8 +83,14 @@ class DrivingSaver(InspectableSaver):
             raise ValueError(f"by may have {_LONGEST_NAME} characters at most")
 
         def check(thread: Thread, progress: Progress) -> None:
+            if thread.latest is None:
+                raise _gone(name)
             for id, answer in by_id.items():
-                answering.check(_waiting(progress, id, name, seen), answer)
+                question = _waiting(progress, id, name, seen)
+                answering.check(question, answer, agents.tool_schemas(graph, question))
+                cause = agents.unasked(graph, thread.latest, question)
+                if cause and not answering.approves(question, answer):
+                    raise ResumeError(f"thread {name!r} cannot take this answer: {cause}")
 
         expectation = Expectation(name, check, self.threads.turns.busy_timeout, person)
         return self._invoke(graph, Command(resume=by_id), expectation, invoke_options)
@@ -116,7 +123,7 @@ class DrivingSaver(InspectableSaver):
             try:
                 yield from self._resume(graph, seen, **invoke_options)
                 report.resumed.append(seen.thread_id)
-            except (_MovedOnError, ThreadBusyError):
+            except (MovedOnError, ThreadBusyError):
                 continue  # another worker was quicker
             except Exception as error:
                 report.failed[seen.thread_id] = reason_of(error)
@@ -126,12 +133,11 @@ class DrivingSaver(InspectableSaver):
     def _abandon(self, graph: Graph, thread_id: inputs.Id | ThreadInfo) -> Steps[bool]:
         """End an unfinished turn without running anything, and say whether there was one.
 
-        The messages stay, and each open tool call gets a result that says so. Given a `ThreadInfo`,
-        this raises `ResumeError` if the thread has moved on since.
+        What its finished tasks wrote stays, and each open tool call gets a result that says so.
+        Given a `ThreadInfo`, this raises `ResumeError` if the thread has moved on since.
         """
         name, seen = _named(thread_id)
-        threads, key = self.threads, self.threads.messages_key
-        has_messages = key in self._bound(graph).channels
+        threads, graph = self.threads, self._bound(graph)
 
         def end(turn: Turn) -> Steps[bool]:
             thread = turn.hold.thread
@@ -141,17 +147,14 @@ class DrivingSaver(InspectableSaver):
             if seen:
                 _check_is_as(seen, thread)
             if thread.latest is None:
-                raise ResumeError(f"thread {name!r} was deleted, has expired or never ran")
+                raise _gone(name)
             if (yield from current_header(codec, thread)).status == "finished":
                 return False
             yield from threads.upgrade(codec, turn.hold)
-            head = yield from reading.as_tuple(codec, thread, ROOT, thread.latest)
-            put = (
-                (yield from left_calls.with_results(codec, thread, key, head, None))
-                if has_messages
-                else None
+            put = yield from abandoning.ending(
+                codec, thread, thread.latest, graph, threads.messages_key
             )
-            yield from add_checkpoint(codec, turn.hold, put or channel.without_work(thread, head))
+            yield from add_checkpoint(codec, turn.hold, put)
             yield from threads.settle(codec, turn)
             return True
 
@@ -162,7 +165,8 @@ class DrivingSaver(InspectableSaver):
     ) -> Steps[dict[str, str]]:
         """The reason, by id, for each unfinished thread that this graph cannot continue.
 
-        That is a node which the graph lacks, or a state that it cannot load. Nothing is written.
+        That is a node which the graph lacks, a state that it cannot load, or an approval that it
+        no longer asks for. Nothing is written.
 
         Args:
             filter: As for `take_over`.
@@ -184,6 +188,9 @@ class DrivingSaver(InspectableSaver):
             if thread.latest:
                 codec = thread.codec(self.serde)
                 yield from resuming.check_nodes(codec, thread, ROOT, thread.latest, graph.nodes)
+                for question in (yield from progress_of(codec, thread)).waiting.values():
+                    if cause := agents.unasked(graph, thread.latest, question.interrupt):
+                        raise ResumeError(cause)
                 # This builds each due node's input. With an id, it takes in no transcript.
                 config = reading.config_of(thread_id, ROOT, thread.latest.id)
                 yield Wait(
@@ -212,22 +219,20 @@ class DrivingSaver(InspectableSaver):
     def _invoke(
         self, graph: Graph, given: Any, expectation: Expectation, options: dict[str, Any]
     ) -> Steps[Any]:
-        """Nodes get the thread's `user_id` in their config, as in the run that paused."""
         graph, options = self._bound(graph), {"durability": "sync", **options}
-        thread = yield from self.threads.turns.read(expectation.thread_id)
-        owner = (yield from metadata_of(thread.codec(self.serde), thread)).get(OWNER_KEY)
+        earlier, metadata = yield from retrying(lambda: self._passed_to(expectation.thread_id))
         config = dict(options.pop("config", None) or {})
         config["configurable"] = {
-            **({} if owner is None else {OWNER_KEY: owner}),
+            **earlier,
             **config.get("configurable", {}),
             "thread_id": expectation.thread_id,
             EXPECTATION_KEY: expectation,
         }
         config["configurable"].pop("checkpoint_id", None)
-        if expectation.answered_by:
+        if given is not None and (expectation.answered_by or _ANSWERER in metadata):
             config["metadata"] = {
                 **config.get("metadata", {}),
-                "answered_by": expectation.answered_by,
+                _ANSWERER: expectation.answered_by or "",
             }
         call: Any = (given, config)
         return (
@@ -236,11 +241,26 @@ class DrivingSaver(InspectableSaver):
             )
         )
 
+    def _passed_to(self, thread_id: str) -> Steps[tuple[dict[str, Any], dict[str, Any]]]:
+        """What is stored of the config of the run that stopped, and the thread's metadata."""
+        thread = yield from self.threads.turns.read(thread_id)
+        codec, passed = thread.codec(self.serde), {}
+        metadata = yield from metadata_of(codec, thread)
+        if record := thread.latest and thread.latest.record:
+            yield from thread.load([record.metadata], codec.cipher)
+            passed = passed_in({}, codec.unpack(record.metadata))
+        passed = {name: one for name, one in passed.items() if name not in (_ANSWERER, "run_id")}
+        return passed | {name: metadata[name] for name in {OWNER_KEY} & metadata.keys()}, metadata
+
     answer, aanswer = twins(_answer)
     resume, aresume = twins(_resume)
     take_over, atake_over = twins(_take_over)
     abandon, aabandon = twins(_abandon)
     check_graph, acheck_graph = twins(_check_graph)
+
+
+def _gone(thread_id: str) -> ResumeError:
+    return ResumeError(f"thread {thread_id!r} was deleted, has expired or never ran")
 
 
 def _named(thread: inputs.Id | ThreadInfo) -> tuple[str, ThreadInfo | None]:
@@ -270,4 +290,4 @@ def _check_is_as(seen: ThreadInfo, thread: Thread) -> None:
     header = thread.header
     is_same = (date_of(ticks_at(header.stamp)), header.status) == (seen.updated_at, seen.status)
     if not (thread.latest and (is_same or header.is_legacy)):
-        raise _MovedOnError(f"thread {thread.id!r} has moved on since it was read")
+        raise MovedOnError(f"thread {thread.id!r} has moved on since it was read")

@@ -27,6 +27,7 @@ _LONGEST_LIST = 30  # of a longer one, a preview has the end
 _DEEPEST = 40
 # What would reorder the text around it, or show as nothing.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TOKEN = re.compile(r"[\w+=-]{20,200}")
 _QUOTED_PAIR = re.compile(r"""(["']([\w.-]{1,60})["']\s*:\s*(["']))(?:\\.|(?!\3)[^\\])*+""")
 
 
@@ -47,7 +48,18 @@ class Change(NamedTuple):
 
 class Shower:
     def __init__(self, is_secret: Callable[[str, object], bool]) -> None:
-        self._is_secret = is_secret
+        self._rule = is_secret
+
+    def _is_secret(self, name: str, value: object) -> bool:
+        """In a state or a tool's arguments, a bare `key` mostly finds something."""
+        if value is None or isinstance(value, bool):
+            return False
+        if name.lower() == "key":
+            return isinstance(value, str) and _TOKEN.fullmatch(value) is not None
+        return self._rule(name[-100:], None)
+
+    def hides(self, value: Any) -> bool:
+        return MASK in self.preview(value, 100_000).text
 
     def whole(self, value: Any) -> Any:
         """What `json.dumps` takes."""
@@ -55,7 +67,7 @@ class Shower:
 
     def at(self, keys: tuple[Any, ...], value: Any) -> Any:
         """A part is a secret if anything that holds it is named as one."""
-        return MASK if any(self._is_secret(str(key)[-100:], None) for key in keys) else value
+        return MASK if any(self._is_secret(str(key), value) for key in keys) else value
 
     def preview(self, value: Any, size: int = 4000, name: str = "", indent: int = 2) -> Preview:
         """About `size` characters, at a cost that does not grow with the value."""
@@ -82,12 +94,7 @@ class _Walk:
         self._room = room
 
     def named(self, name: str, value: Any, depth: int = 0) -> Any:
-        is_empty = value is None or isinstance(value, bool)
-        return (
-            MASK
-            if self._is_secret(name[-100:], None) and not is_empty
-            else self.plain(value, depth)
-        )
+        return MASK if self._is_secret(name, value) else self.plain(value, depth)
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         self._room -= 4
@@ -134,7 +141,7 @@ class _Walk:
         return shown[:size] + CUT
 
     def _masked_pair(self, found: re.Match[str]) -> str:
-        return found[1] + MASK if self._is_secret(found[2], None) else found[0]
+        return found[1] + MASK if self._is_secret(found[2], found[0][len(found[1]) :]) else found[0]
 
 
 def visible(text: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -20,6 +20,7 @@ from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record, Writes
 from langgraph_nappai.mirror import channel
 
+ABANDONED = "nappai_abandoned"  # in the metadata of the checkpoint that `abandon` makes
 UNFINISHED = "+"  # follows a checkpoint's id, for the step that began there and has not ended
 
 
@@ -30,7 +31,8 @@ class Task:
     Attributes:
         node: Its name.
         tool: The tool that it was sent to call, or None.
-        status: "finished", "interrupted", "error", or "pending" if it has not ended.
+        status: "finished", "interrupted", "error", "pending" if it has not ended, or "dropped"
+            if the thread went on without the answer.
         seconds: How long its last attempt took, or None if that is not known.
         tokens: Those of the model's messages that it added, or None.
         error: What it raised, as text, or None.
@@ -58,7 +60,7 @@ class Step:
         id: That of the checkpoint which it made. It ends in "+" if the step has not ended.
         parent_id: The checkpoint from which it began, or None.
         number: LangGraph's `step`.
-        source: LangGraph's: "input", "loop", "update" or "fork".
+        source: LangGraph's: "input", "loop", "update" or "fork"; or else "abandon".
         at: When it ended, or was last written.
         is_fork: Whether it began from an older checkpoint than the one before it.
         tasks: A `Task` for each node.
@@ -146,13 +148,18 @@ class _Reader:
         yield from self._thread.load([record.metadata], self._codec.cipher)
         metadata = self._codec.unpack(record.metadata)
         tasks = (yield from self._tasks(parent)) if parent else []
-        if metadata.get("source") != "loop":  # it has left behind what had stopped there
-            tasks = [task for task in tasks if task.status in ("error", "interrupted")]
+        source = "abandon" if ABANDONED in metadata else metadata.get("source")
+        if source != "loop":  # it has left behind what had stopped there
+            tasks = [
+                replace(task, status="dropped") if task.status == "interrupted" else task
+                for task in tasks
+                if task.status != "finished" or source == "abandon"
+            ]
         return Step(
             id=entry.id,
             parent_id=record.parent_id,
             number=metadata.get("step"),
-            source=metadata.get("source"),
+            source=source,
             at=date_of(ticks_at(record.stamp)),
             is_fork=older is not None and (record.parent_id or "") < older,
             tasks=tasks,

@@ -22,6 +22,7 @@ class StoredItem(NamedTuple):
     ttl: int = 0
     expires: int = 0
     vectors: Sequence[bytes] = ()
+    is_langgraphs: bool = False  # its own store wrote it, and cannot read it encrypted
 
 
 class Items(Protocol):

@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph_nappai.checkpoint.inbox import all_thread_ids
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.errors import reason_of
+from langgraph_nappai.core.errors import DivergedError, reason_of
 from langgraph_nappai.core.steps import Steps, together, twins
 from langgraph_nappai.format.serializer import encrypts
 from langgraph_nappai.transfer import states
@@ -32,11 +32,13 @@ class CopyReport:
         copied: The ids of the threads that were written.
         skipped: The ids of those that the target has already, or that have moved on there.
         failed: The reason, by id, for each thread that could not be copied.
+        diverged: Those of `skipped` that have gone on both here and in one of LangGraph's savers.
     """
 
     copied: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
+    diverged: list[str] = field(default_factory=list)
 
 
 def _copy_threads(
@@ -71,6 +73,10 @@ def _copy_threads(
     for done, name in enumerate(names, 1):
         try:
             changed = yield from _copy_one(origin, target, name)
+        except DivergedError:
+            logger.warning("thread %r has gone on in both places, so it is not copied", name)
+            report.skipped.append(name)
+            report.diverged.append(name)
         except Exception as error:
             report.failed[name] = reason_of(error)
         else:

@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, Check
 from langgraph_nappai.checkpoint import reading, retention, transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.core.errors import NappaiError
+from langgraph_nappai.core.errors import DivergedError, NappaiError
 from langgraph_nappai.core.steps import Steps, retrying
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Place, Survey, values_of
@@ -31,6 +31,13 @@ class Export:
             raise NappaiError("the source has no such thread")
         config: Any = {"configurable": {"thread_id": self._id, "checkpoint_ns": ROOT}}
         own = yield from either(lambda: target.get_tuple(config), lambda: target.aget_tuple(config))
+        ids = [entry.id for entry in survey[ROOT] if entry.record]
+        if own and own.checkpoint["id"] not in ids and own.checkpoint["id"] > min(ids):
+            ours = reading.config_of(self._id, ROOT, thread.latest.id)
+            if not (
+                yield from either(lambda: target.get_tuple(ours), lambda: target.aget_tuple(ours))
+            ):
+                raise DivergedError
         if own and own.checkpoint["id"] >= thread.latest.id:
             tasks = {write[:2] for write in reading.pending_writes(codec, thread.latest.writes)}
             is_behind = not tasks <= {write[:2] for write in own.pending_writes or ()}

@@ -83,12 +83,11 @@ class SqliteItems:
                 opened = load_whole(self._serde, (kind, base64.b64decode(text)))
                 value, vectors = ormsgpack.unpackb(opened)
                 yield item._replace(value=value, vectors=vectors)
-            elif has_vectors:
-                sql = "SELECT embedding FROM store_vectors WHERE prefix = ? AND key = ?"
-                found = self._db.execute(sql, (".".join(item.namespace), item.key))
-                yield item._replace(vectors=[vector for (vector,) in found])
             else:
-                yield item
+                sql = "SELECT embedding FROM store_vectors WHERE prefix = ? AND key = ?"
+                name = ".".join(item.namespace), item.key
+                found = self._db.execute(sql, name) if has_vectors else ()
+                yield item._replace(vectors=[one for (one,) in found], is_langgraphs=True)
 
     def write(self, items: Sequence[StoredItem]) -> None:
         from langgraph.store.sqlite import SqliteStore
@@ -97,8 +96,9 @@ class SqliteItems:
             SqliteStore(self._db).setup()
             self._db.executescript(SqliteStore.VECTOR_MIGRATIONS[0])
         with self._db:
-            for item in map(self._sealed, items) if encrypts(self._serde) else items:
-                self._insert(item)
+            for item in items:
+                is_plain = item.is_langgraphs or not encrypts(self._serde)
+                self._insert(item if is_plain else self._sealed(item))
 
     def erase(self, prefix: Namespace) -> None:
         self._db.execute("PRAGMA secure_delete = ON")

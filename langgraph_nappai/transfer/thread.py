@@ -10,10 +10,10 @@ from langgraph_nappai.checkpoint.copying import Snapshot, last_stamp
 from langgraph_nappai.checkpoint.metadata import labels_of, metadata_of
 from langgraph_nappai.checkpoint.turns import Turn
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.core.errors import NappaiError
+from langgraph_nappai.core.errors import DivergedError, NappaiError
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
-from langgraph_nappai.format.records import Survey, entries_of
+from langgraph_nappai.format.records import ROOT, Survey, entries_of
 from langgraph_nappai.transfer import importing, snapshot, states
 from langgraph_nappai.transfer.savers import SaverReader
 from langgraph_nappai.transfer.transcripts import TranscriptCopy
@@ -59,6 +59,8 @@ class ThreadCopy:
         if transcript.has_moved_on or (head and transcript.was_cleared and not is_partial):
             return False
         if not (is_same or _is_behind(thread, own, taken.survey)):
+            if isinstance(self._source, SaverReader) and _has_news(thread, own, taken.survey):
+                raise DivergedError
             return False
         is_there = head or not (has_checkpoints or is_partial)
         if is_there and is_relabelled and _checksum(thread) != _as_copied(thread)[1]:
@@ -162,10 +164,28 @@ def _outline(survey: Survey, codec: Codec) -> set[tuple[Any, ...]]:
     return outline
 
 
+def _ids(survey: Survey) -> set[str]:
+    return {entry.id for entry in entries_of(survey) if entry.visible}
+
+
+def _ended(survey: Survey) -> set[tuple[str, str]]:
+    return {(e.id, one.task_id) for e in entries_of(survey) for one in e.writes if not one.stopped}
+
+
+def _has_news(thread: Thread, own: Survey, source: Survey) -> bool:
+    """Whether the source has gone on since it was copied, to a checkpoint that the target lacks."""
+    latest = max((entry.id for entry in source[ROOT] if entry.visible), default="")
+    is_known = any(entry.id == latest for entry in own[ROOT])
+    return not is_known and last_stamp(source) > _as_copied(thread)[0]
+
+
 def _is_behind(thread: Thread, own: Survey, source: Survey) -> bool:
     """Whether the target's last write came from the source, which has nothing older to offer."""
     latest = last_stamp(own)
     if not _has_checkpoints(own):
+        return True
+    # A copy out to another saver and back keeps no stamp.
+    if _ids(own) < _ids(source) and _ended(own) <= _ended(source):
         return True
     known = {
         one.stamp for entry in entries_of(source) for one in (entry.record, *entry.writes) if one

@@ -15,9 +15,11 @@ from starlette.responses import Response
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import ResumeError, ThreadBusyError, reason_of
-from langgraph_nappai.ui.forms import Form, Typed
+from langgraph_nappai.operating.answers import UnfitError
+from langgraph_nappai.ui.forms import Typed
 from langgraph_nappai.ui.jobs import Job, Jobs
 from langgraph_nappai.ui.rendering import Visit
+from langgraph_nappai.ui.views import forms_of
 
 NAME_COOKIE = "nappai_name"
 _PATIENCE = 0.7  # seconds, after which a run is shown as working
@@ -42,20 +44,22 @@ class Actions:
         return self._given_jobs
 
     def answer(self, visit: Visit, typed: Typed) -> Response:
-        jobs, seen, id = self._jobs, self._seen(visit), visit.get("question")
-        question = next((one for one in seen.interrupts if one.id == id), None)
-        if question is None:
+        jobs, seen = self._jobs, self._seen(visit)
+        forms, by = forms_of(seen, visit), typed.get("by", "").strip()[:200]
+        shown = visit.get("asked").split()
+        if not (shown and set(shown) <= {form.name for form in forms}):
             raise HTTPException(409, self._why_too_late(seen.thread_id))
-        form, by = Form(question, visit.shower), typed.get("by", "").strip()[:200]
+        forms = [form for form in forms if form.name in shown]
         try:
-            answer = form.answer(typed)
+            chosen = [form for form in forms if form.is_filled(typed)] or forms
+            answers = {form.question.id: form.answer(typed) for form in chosen}
             problem = _BUSY if seen.locked else None
         except ValueError as error:
             problem = f"Nothing was sent: {error}."
         if problem:
-            context = {"thread": seen, "form": form, "typed": typed, "problem": problem}
+            context = {"thread": seen, "forms": forms, "typed": typed, "problem": problem}
             return visit.page("question", None, 409 if seen.locked else 422, **context)
-        response = _follow(visit, jobs.answer(seen, {id: answer}, by))
+        response = _follow(visit, jobs.answer(seen, answers, by))
         response.set_cookie(NAME_COOKIE, quote(by), httponly=True, samesite="strict")
         return response
 
@@ -87,8 +91,10 @@ class Actions:
             text = job.done
         elif isinstance(error, ThreadBusyError):
             text = _BUSY
-        elif isinstance(error, ResumeError) and "waits at the node" not in str(error):
+        elif isinstance(error, ResumeError) and "this graph" not in str(error):
             text = self._why_too_late(job.thread_id)
+        elif isinstance(error, ResumeError | UnfitError):
+            text = f"Nothing was done: {visit.shower.line(str(error), size=500)}."
         else:
             text = f"The run failed: {visit.shower.line(reason_of(error), size=500)}"
         return Notice(text, error is None, job.thread_id)

@@ -15,7 +15,7 @@ from langgraph.types import interrupt
 from langgraph_nappai.backends.ram.chat import InMemoryChatMemory
 from langgraph_nappai.backends.ram.checkpointer import InMemoryCheckpointer
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.operating.driving import Graph
+from langgraph_nappai.operating.agents import Graph
 
 # What the model does with each thing that a customer says.
 _SCRIPT: dict[str, list[tuple[str, dict[str, Any]]]] = {

@@ -10,12 +10,15 @@ from typing import Any
 
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.secrets import MASK
-from langgraph_nappai.operating import answers
+from langgraph_nappai.operating import agents, answers
+from langgraph_nappai.operating.agents import Graph
 from langgraph_nappai.operating.showing import ABSENT, Shower
 
 Typed = Mapping[str, str]  # a form as it was sent
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 _MOST_FIELDS = 50
+_MEANT_AS_JSON = re.compile(r"""\{|\[\s*["'\d\[{]""")
+_EXAMPLES = {"date-time": "2030-12-31 17:00", "time": "17:00", "duration": "P3D"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Field:
     name: str  # in the form
     key: str  # in the answer
     label: str
-    kind: str  # "string", "number", "boolean", "choice", or "json" for anything else
+    kind: (
+        str  # "string", "number", "boolean", "date", "choice", "lines", or "json" for anything else
+    )
     text: str = ""  # what it holds at first
     original: Any = ABSENT  # what it stands for while that text is unchanged
     choices: tuple[Any, ...] = ()
@@ -42,11 +47,17 @@ class Field:
             return self.original
         if MASK in text and MASK in self.text:
             raise ValueError(f"{self.label} holds a hidden secret: write it out, or change nothing")
-        if not text.strip() and self.is_required:
+        was_given = self.original is not ABSENT and self.kind in ("number", "json")
+        if not text.strip() and (self.is_required or was_given):
             raise ValueError(f"{self.label} must be filled in")
         if self.kind == "string" and (text.strip() or self.original is not ABSENT):
             return text
-        return self._parsed(text.strip()) if text.strip() else ABSENT
+        if self.kind == "lines" and (text.strip() or self.original is not ABSENT):
+            return [line.strip() for line in text.splitlines() if line.strip()]
+        value = self._parsed(text.strip()) if text.strip() else ABSENT
+        if isinstance(self.original, list | dict) and not isinstance(value, list | dict):
+            raise ValueError(f"{self.label} must stay JSON, in brackets or braces")
+        return value
 
     def _parsed(self, text: str) -> Any:
         if self.kind == "boolean":
@@ -56,10 +67,12 @@ class Field:
             return int(text) if text.lstrip("+-").isdecimal() else number
         if self.kind == "choice":
             return dict(zip(self.options, self.choices, strict=True)).get(text, text)
+        if self.kind == "date" or text in ("NaN", "Infinity", "-Infinity"):
+            return text
         try:
             return json.loads(text.lower() if text.lower() in ("true", "false") else text)
         except (ValueError, RecursionError) as error:
-            if text[0] in "{[\"'":
+            if _MEANT_AS_JSON.match(text):
                 raise ValueError(f"{self.label} is not valid JSON: {error}") from None
             return text
 
@@ -85,14 +98,21 @@ class CallForm:
 
 
 class Form:
-    def __init__(self, question: Any, shower: Shower) -> None:
+    def __init__(self, question: Any, shower: Shower, graph: Graph | None) -> None:
         self.question = question
+        self.name = str(question.id)  # the prefix of its fields
+        self._graph = graph
         self._shower = shower
         self.calls = [
-            CallForm(f"call{number}", call, self._arguments(f"call{number}", call))
+            CallForm(name, call, self._arguments(name, call))
             for number, call in enumerate(answers.calls_in(question))
+            for name in [f"{self.name}.call{number}"]
         ]
         self.fields = [] if self.calls else self._asked(answers.schema_of(question) or {})
+
+    def is_filled(self, typed: Typed) -> bool:
+        """Of several questions, a person may answer some."""
+        return any(typed.get(one.name, "").strip() for one in (self.calls or self.fields))
 
     def answer(self, typed: Typed) -> Any:
         """Raise `ValueError` if it does not fit the question."""
@@ -102,7 +122,14 @@ class Form:
             answer = {"decisions": decisions} if answers.is_batched(self.question) else decisions[0]
         else:
             answer = values.get("", values)
-        answers.check(self.question, answer)
+        schemas = agents.tool_schemas(self._graph, self.question) if self._graph else {}
+        try:
+            answers.check(self.question, answer, schemas)
+        except answers.UnfitError as error:
+            names = [key for key in error.keys if isinstance(key, str)]
+            raise ValueError(
+                f"{in_words(names[-1] if names else 'the answer')}: {error.cause}"
+            ) from None
         return answer
 
     def _arguments(self, prefix: str, call: answers.ToolCallToApprove) -> list[Field]:
@@ -111,6 +138,8 @@ class Form:
             kind = _KINDS.get(type(value), "json")
             text, is_cut = self._shower.preview(value, 20_000, key)
             text = ("yes" if value else "no") if kind == "boolean" else text
+            if _is_lines(value) and not is_cut:
+                kind, text = "lines", self._shower.preview("\n".join(value), 20_000, key).text
             name = f"{prefix}.{number}"
             fields.append(Field(name, key, in_words(key), kind, text, value, is_cut=is_cut))
         return fields
@@ -118,9 +147,13 @@ class Form:
     def _asked(self, schema: dict[str, Any]) -> list[Field]:
         properties = schema.get("properties", {})
         if not 0 < len(properties) <= _MOST_FIELDS:
-            return [_field("answer", "", {**schema, "title": "Your answer"}, schema, True)]
+            return [
+                _field(f"{self.name}.answer", "", {**schema, "title": "Your answer"}, schema, True)
+            ]
         return [
-            _field(f"answer.{number}", key, one, schema, key in schema.get("required", ()))
+            _field(
+                f"{self.name}.answer.{number}", key, one, schema, key in schema.get("required", ())
+            )
             for number, (key, one) in enumerate(properties.items())
         ]
 
@@ -136,10 +169,16 @@ def _field(name: str, key: str, given: Any, root: dict[str, Any], is_required: b
     kind = {"integer": "number"}.get(str(schema.get("type")), str(schema.get("type")))
     if "enum" in schema:
         kind = "choice"
+    elif schema.get("format") == "date":
+        kind = "date"
+    elif kind == "array" and schema.get("items") == {"type": "string"}:
+        kind = "lines"
     elif kind not in _KINDS.values():
         kind = "json"
     default = given.get("default")
-    hints = [given.get("description"), None if default is None else f"If left empty: {default}."]
+    example = _EXAMPLES.get(schema.get("format", ""))
+    hints = [given.get("description"), example and f"Such as {example}."]
+    hints += [None if default is None else f"If left empty: {default}."]
     return Field(
         name,
         key,
@@ -154,9 +193,15 @@ def _field(name: str, key: str, given: Any, root: dict[str, Any], is_required: b
 def _resolved(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     """Pydantic writes an optional value as a union with null, and an enum as a reference."""
     others = [one for one in schema.get("anyOf", ()) if one != {"type": "null"}]
-    schema = others[0] if len(others) == 1 else schema
+    is_decimal = [one.get("type") for one in others] == ["number", "string"]
+    schema = others[0] if len(others) == 1 or is_decimal else schema
     named: dict[str, Any] = root.get("$defs", {})
     return dict(named.get(schema.get("$ref", "").removeprefix("#/$defs/"), schema))
+
+
+def _is_lines(value: Any) -> bool:
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(type(one) is str and [one.strip()] == one.splitlines() for one in value)
 
 
 def _lines(text: str) -> str:

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.checkpointer import Checkpointer
-from langgraph_nappai.operating.driving import Graph
+from langgraph_nappai.operating.agents import Graph
 
 
 class Job(NamedTuple):
@@ -30,7 +30,7 @@ class Jobs:
         self.loop: asyncio.AbstractEventLoop | None = None  # the caller's
         self._own_loop = asyncio.new_event_loop()  # one for all, as a model's client keeps to it
         self._saver = saver
-        self._graph = graph
+        self.graph = graph
         self._options = invoke_options
         self._workers = ThreadPoolExecutor(32, "nappai-ui-run")
         self._known: LRUCache[str, Job] = LRUCache(1000)
@@ -39,16 +39,16 @@ class Jobs:
         self._runner.start()
 
     def answer(self, seen: ThreadInfo, answers: dict[str, Any], by: str) -> Job:
-        run = self._saver.aanswer(self._graph, seen, answers, by=by, **self._options)
+        run = self._saver.aanswer(self.graph, seen, answers, by=by, **self._options)
         return self._start(seen, "Your answer was sent.", lambda: self._run(seen, run))
 
     def resume(self, seen: ThreadInfo) -> Job:
-        run = self._saver.aresume(self._graph, seen, **self._options)
+        run = self._saver.aresume(self.graph, seen, **self._options)
         return self._start(seen, "The run went on.", lambda: self._run(seen, run))
 
     def abandon(self, seen: ThreadInfo) -> Job:
         done = "The turn was abandoned, and the chat can go on."
-        return self._start(seen, done, lambda: self._saver.abandon(self._graph, seen))
+        return self._start(seen, done, lambda: self._saver.abandon(self.graph, seen))
 
     def get(self, id: str) -> Job | None:
         with self._guard:
@@ -75,4 +75,4 @@ class Jobs:
             stopped = self._saver.get_thread(seen.thread_id)
             if not (stopped and stopped.status == "error" and "async" in str(error).lower()):
                 raise
-            self._saver.resume(self._graph, stopped, **self._options)
+            self._saver.resume(self.graph, stopped, **self._options)

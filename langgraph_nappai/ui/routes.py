@@ -33,7 +33,16 @@ def make_app(saver: Checkpointer, jobs: Jobs | None) -> Starlette:
 
     def respond(request: Request, view: Callable[[Visit], Response]) -> Response:
         name = unquote(request.cookies.get(NAME_COOKIE, ""))
-        visit = Visit(request, shower, {"can_act": jobs is not None, "name": name, "notice": None})
+        visit = Visit(
+            request,
+            shower,
+            {
+                "graph": jobs and jobs.graph,
+                "can_act": jobs is not None,
+                "name": name,
+                "notice": None,
+            },
+        )
         try:
             visit.context["notice"] = actions.notice(visit)
             return view(visit)

@@ -12,7 +12,7 @@ import uvicorn
 
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import NappaiError
-from langgraph_nappai.operating.driving import Graph
+from langgraph_nappai.operating.agents import Graph
 from langgraph_nappai.ui.guard import Guard
 from langgraph_nappai.ui.jobs import Jobs
 from langgraph_nappai.ui.routes import make_app

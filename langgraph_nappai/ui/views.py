@@ -155,7 +155,10 @@ class Views:
 
 
 def forms_of(thread: ThreadInfo, visit: Visit) -> list[Form]:
-    return [Form(question, visit.shower) for question in thread.interrupts[:PAGE]]
+    return [
+        Form(question, visit.shower, visit.context["graph"])
+        for question in thread.interrupts[:PAGE]
+    ]
 
 
 def _about(thread: ThreadInfo) -> Any:

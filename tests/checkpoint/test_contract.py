@@ -52,7 +52,7 @@ def test_writes_may_come_before_their_checkpoint(saver):
     assert saver.list_threads() == []
     saver.put(thread(), checkpoint, {"step": -2}, {})
     assert saver.get_tuple(thread()).pending_writes == [("task", "__interrupt__", ["q"])]
-    assert [found.interrupts for found in saver.list_threads(status="interrupted")] == [["q"]]
+    assert [one.interrupts[0].value for one in saver.list_threads(status="interrupted")] == ["q"]
 
 
 def test_a_checkpoint_comes_back_whole_and_a_repeated_put_changes_nothing(saver):

@@ -10,7 +10,7 @@ import pytest
 
 from langgraph_nappai import SqliteChatMemory, SqliteCheckpointer
 from tests.cli.support import config, fill_file, opened, say, support_graph
-from tests.support.model import Shop
+from tests.support.model import Shop, calling
 
 APP = """
 from langgraph.graph import START, MessagesState, StateGraph
@@ -131,3 +131,15 @@ def test_an_export_that_would_lack_the_messages_is_refused(nappai, file):
     assert "--chat-sqlite" in nappai("export", "t", "--sqlite", file).error
     [found] = nappai("export", "t", "--sqlite", file, "--chat-sqlite", chats).json["threads"]
     assert len(found["messages"]) == 2
+
+
+def test_no_command_prints_a_secret(nappai, file):
+    with opened(file) as (saver, memory):
+        graph = support_graph(saver, {"api_key": "hunter2"})
+        say(graph, "t", "refund")
+        say(graph, "u", "fail at postgresql://app:hunter2@db/x")
+        memory("t").add_messages([calling(("pay", {"api_key": "hunter2"})).invoke("go")])
+    commands = [[name, id] for name in ("show", "transcript", "export") for id in "tu"]
+    for command in (["threads"], *commands):
+        shown = "".join(nappai(*command, "--sqlite", file, *more).out for more in ([], ["--json"]))
+        assert ("***" in shown, "hunter2" in shown) == (True, False)

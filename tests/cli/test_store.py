@@ -95,3 +95,12 @@ def test_a_backup_of_the_store_is_restored_whole(nappai, on_cassandra, file, mon
     restored.put(("n",), "plain", {"since": True})
     assert copy("--from", file, "--table-prefix", new) == 0
     assert restored.get(("n",), "plain").value == {"since": True}
+
+
+def test_a_key_does_not_lock_langgraphs_store_out_of_its_own_items(nappai, file, monkeypatch):
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", KEY)
+    with SqliteStore.from_conn_string(str(file)) as store:
+        store.put(("n",), "k", {"a": 1})
+    assert nappai("copy", "--from", file, "--to", f"{file}2").status == 0
+    with SqliteStore.from_conn_string(f"{file}2") as store:
+        assert store.get(("n",), "k").value == {"a": 1}

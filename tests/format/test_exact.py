@@ -20,6 +20,8 @@ import numpy as np
 import ormsgpack
 import pydantic
 import pytest
+import pytz
+from dateutil import tz
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.documents import Document
@@ -30,7 +32,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 from langgraph_nappai import ExactSerializer, InMemoryCheckpointer, StorageError
-from tests.support.graphs import thread
+from tests.support.graphs import put, thread
 
 T = TypeVar("T")
 
@@ -229,3 +231,25 @@ def test_a_module_is_imported_only_for_a_class_that_it_defines(module):
     assert repr(found["deep"]) == "[Item(a=1, b=2)]"
     with pytest.raises(StorageError, match="does not fit"):
         ExactSerializer().loads_typed(as_ours("shop", "Item", {"b": 1}))
+
+
+def test_pydantics_urls_and_the_zones_of_other_packages_come_back(saver):
+    class Link(pydantic.BaseModel):
+        url: pydantic.HttpUrl
+        database: pydantic.PostgresDsn
+        size: pydantic.ByteSize
+
+    noon, paris = dt.datetime(2030, 7, 1, 12), "Europe/Paris"
+    zones = [
+        tz.UTC,
+        tz.tzlocal(),
+        tz.tzoffset("X", 60),
+        tz.gettz(paris),
+        pytz.utc,
+        pytz.FixedOffset(5),
+    ]
+    times = [noon.replace(tzinfo=zone) for zone in zones] + [pytz.timezone(paris).localize(noon)]
+    link = Link(url="https://example.com/a?b", database="postgresql://db/x", size="1KB")
+    values = [*times, *dict(link).values()]
+    found = saver.get_tuple(put(saver, thread(), {"v": values})).checkpoint["channel_values"]["v"]
+    assert [(one, type(one), repr(one)) for one in found] == [(v, type(v), repr(v)) for v in values]

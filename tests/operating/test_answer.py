@@ -1,9 +1,8 @@
 """`answer`: once, for its own question, and only if it fits."""
 
-import inspect
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 from langchain.agents import create_agent
@@ -15,8 +14,9 @@ from pydantic import BaseModel
 from langgraph_nappai import InMemoryCheckpointer, ResumeError
 from tests.runs.support import asks, in_a_row, message, questions, side_by_side, stored
 from tests.support.graphs import echo_graph, said, say, texts, thread
-from tests.support.model import calling, needs_schemas
+from tests.support.model import HAS_MODES, calling, needs_schemas
 
+PER_CALL = {"interrupt_mode": "per_call"}
 APPROVE = {"decisions": [{"type": "approve"}]}
 
 
@@ -41,6 +41,8 @@ def test_an_answer_counts_once_and_names_who_gave_it(saver, shop, call):
     assert (shop.refunds, stored(saver)) == (1, before)
     assert answerers(saver) == ["staff7"]
     assert saver.get_thread("t").metadata == {"user_id": "ana", "answered_by": "staff7"}
+    call(saver, "answer", agent, "t", {asked(saver): APPROVE})
+    assert saver.get_thread("t").metadata["answered_by"] == ""
 
 
 def test_of_four_workers_that_answer_at_once_one_pays(make_peers, shop):
@@ -105,10 +107,7 @@ def test_a_malformed_approval_changes_nothing(saver, shop, answer, cause):
     assert shop.refunds == 1
 
 
-@pytest.mark.skipif(
-    "interrupt_mode" not in inspect.signature(HumanInTheLoopMiddleware).parameters,
-    reason="an older LangChain",
-)
+@pytest.mark.skipif(not HAS_MODES, reason="an older LangChain")
 def test_an_approval_for_each_call_is_checked_too(saver):
     def pay(amount: int):
         """Pay."""
@@ -132,6 +131,7 @@ def test_an_approval_for_each_call_is_checked_too(saver):
 
 class Delivery(BaseModel):
     days: int
+    by: date | None = None
 
 
 @needs_schemas
@@ -142,28 +142,30 @@ def test_an_answer_must_fit_the_schema_of_its_question(saver):
     before = stored(saver)
     with pytest.raises(ValueError, match=r'answer\["days"\]'):
         saver.answer(graph, "t", {asked(saver): {"days": "soon"}})
+    with pytest.raises(ValueError, match=r'answer\["by"\]'):
+        saver.answer(graph, "t", {asked(saver): {"days": 1, "by": "31/12/2030"}})
     assert stored(saver) == before
     assert saver.answer(graph, "t", {asked(saver): Delivery(days=3)})["note"] == 3
 
 
-def test_ids_are_taken_as_people_give_them_and_nodes_get_the_owner():
+def test_ids_are_taken_as_people_give_them_and_nodes_get_their_config():
     saver, name, users = InMemoryCheckpointer(), uuid.uuid4(), []
 
     def ask(state, config):
-        users.append((config["configurable"].get("user_id"), config["configurable"].get("x")))
+        users.append([config["configurable"].get(one) for one in ("user_id", "tenant", "x")])
         return {"note": interrupt("?")}
 
     builder = in_a_row(ask=ask)
-    builder.compile(checkpointer=saver).invoke(message("hi"), thread(name, user_id="ana"))
+    builder.compile(checkpointer=saver).invoke(message("hi"), thread(name, user_id="ana", tenant=7))
     answers, options = {f" {asked(saver, name).upper()} ": False}, {"configurable": {"x": 1}}
     state = saver.answer(builder.compile(), name, answers, by=7, config=options)
-    assert (state["note"], users) == (False, [("ana", None), ("ana", 1)])
+    assert (state["note"], users) == (False, [["ana", 7, None], ["ana", 7, 1]])
     assert saver.get_thread(name).status == "finished"
 
 
 def test_wrong_calls_name_their_cause(saver):
     graph = echo_graph(saver)
-    with pytest.raises(ResumeError, match="does not wait"):
+    with pytest.raises(ResumeError, match="never ran"):
         saver.answer(graph, "t", {"0" * 32: "yes"})
     assert saver.get_thread("t") is None
     with pytest.raises(ValueError, match="answers must be a dict"):
@@ -203,3 +205,28 @@ def test_older_than_parts_the_threads_at_that_moment(saver, monkeypatch):
     for options in ({}, {"limit": 5}, {"limit": 5, "oldest_first": True}):
         found = saver.list_threads(older_than=timedelta(hours=1), **options)
         assert {one.thread_id for one in found} == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {"interrupt_on": {"lookup": True}}),
+        *([(PER_CALL, {}), (PER_CALL, None), ({}, PER_CALL)] if HAS_MODES else []),
+    ],
+)
+def test_a_rejection_is_refused_by_a_graph_that_would_run_the_tool_unasked(shop, old, new):
+    saver = InMemoryCheckpointer()
+
+    def agent(options):
+        gates = [] if options is None else [{"interrupt_on": {"refund": True}} | options]
+        middleware = [HumanInTheLoopMiddleware(**one) for one in gates]
+        return create_agent(shop.model(), shop.tools(), middleware=middleware, checkpointer=saver)
+
+    say(agent(old), "refund")
+    assert saver.check_graph(agent(old)) == {}
+    assert "'refund'" in saver.check_graph(agent(new))["t"]
+    answers = {asked(saver): {"type": "reject"} if old else {"decisions": [{"type": "reject"}]}}
+    with pytest.raises(ResumeError, match="does not ask"):
+        saver.answer(agent(new), "t", answers)
+    saver.answer(agent(old), "t", answers)
+    assert (shop.refunds, saver.get_thread("t").status) == (0, "finished")

@@ -1,13 +1,20 @@
 """`take_over`, `resume`, `abandon` and `check_graph`."""
 
+import operator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, TypedDict
 
 import pytest
+from langchain.agents import create_agent
+from langgraph.func import entrypoint, task
+from langgraph.graph import add_messages
+from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from langgraph_nappai import InMemoryChatMemory, ResumeError, ThreadBusyError
-from tests.runs.support import asks, fails, in_a_row, message, says, stored
+from tests.runs.support import asks, fails, in_a_row, message, says, side_by_side, stored
 from tests.support.graphs import CHANNELS, echo_graph, said, say, texts, thread
+from tests.support.model import calling
 
 
 def cut_short(saver, name, text="hi", **configurable):
@@ -148,3 +155,57 @@ def test_check_graph_names_what_a_deploy_would_strand_and_writes_nothing(saver, 
     assert "note: Input should be a valid integer" in found["invalid"]
     assert "s3cret" not in found["invalid"]
     assert (stored(saver), saver.list_threads()) == before
+
+
+class Booking(TypedDict, total=False):
+    messages: Annotated[list, add_messages]
+    booked: str
+    seats: Annotated[list, operator.add]
+
+
+def test_abandon_keeps_what_finished_tasks_wrote_and_shows_in_the_steps(saver):
+    def book(state):
+        return {"messages": [("ai", "booked")], "booked": "B-17", "seats": [2]}
+
+    graph = side_by_side(Booking, ask=asks("?"), book=book).compile(checkpointer=saver)
+    graph.invoke({**message("hi"), "seats": [1]}, thread())
+    saver.abandon(graph, "t")
+    state = graph.get_state(thread()).values
+    assert (said(graph), state["booked"], state["seats"]) == (["hi", "booked"], "B-17", [1, 2])
+    [step] = saver.list_steps("t", limit=1)
+    assert (step.source, [one.status for one in step.tasks]) == ("abandon", ["dropped", "finished"])
+
+
+def test_a_call_whose_subagent_has_begun_is_not_said_not_to_have_run(saver, shop):
+    def delegate():
+        """Hand it on."""
+        return shop.agent(None).invoke(message("refund"))
+
+    agent = create_agent(calling(("delegate", {})), [delegate], checkpointer=saver)
+    say(agent, "go")
+    assert saver.check_graph(agent) == {}
+    saver.abandon(in_a_row(State, other=fails).compile(), "t")
+    assert "Check whether it took effect" in said(agent)[-1]
+
+
+class State(TypedDict):
+    note: str
+
+
+def test_a_renamed_entrypoint_is_found_and_refused(saver):
+    ask = task(name="ask")(lambda: interrupt("?"))
+
+    @entrypoint(checkpointer=saver)
+    def old(_):
+        return ask().result()
+
+    @entrypoint(checkpointer=saver)
+    def new(_):
+        return ask().result()
+
+    old.invoke(1, thread())
+    answers = {saver.get_thread("t").interrupts[0].id: "yes"}
+    assert (saver.check_graph(old), "'old'" in saver.check_graph(new)["t"]) == ({}, True)
+    with pytest.raises(ResumeError, match="'old'"):
+        saver.answer(new, "t", answers)
+    assert saver.answer(old, "t", answers) == "yes"

@@ -2,9 +2,18 @@
 
 import pytest
 from langchain_core.chat_history import InMemoryChatMessageHistory
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 
-from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, NappaiError, copy_threads
+from langgraph_nappai import (
+    InMemoryChatMemory,
+    InMemoryCheckpointer,
+    NappaiError,
+    PostgresCheckpointer,
+    SqliteCheckpointer,
+    copy_threads,
+)
 from tests.support.graphs import echo_graph, said, say, texts, thread
 
 ANA = {"user_id": "ana"}
@@ -82,3 +91,18 @@ def test_a_backup_has_the_threads_that_hold_only_named_states(saver):
     report = copy_threads(saver, backup := InMemoryCheckpointer())
     assert (report.copied, report.failed) == (["job"], {})
     assert backup.load("draft", thread_id="job").state == 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_user_is_erased_from_a_stock_savers_tables_in_the_same_place(kind, request, tmp_path):
+    place, kinds = str(tmp_path / "agent.db"), (SqliteSaver, SqliteCheckpointer)
+    if kind == "postgres":
+        place = request.getfixturevalue("postgres").new_database()
+        kinds = PostgresSaver, PostgresCheckpointer
+    with kinds[0].from_conn_string(place) as stock, kinds[1](place) as saver:
+        stock.setup()
+        graph = echo_graph(stock)
+        for name, user in [("hers", "ana"), ("his", "bo"), ("his", "ana")]:
+            say(graph, "hi", thread(name, user_id=user))
+        assert saver.delete_threads(filter={"user_id": "ana"}) == ["hers"]
+        assert {one.config["configurable"]["thread_id"] for one in stock.list(None)} == {"his"}

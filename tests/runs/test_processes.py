@@ -36,10 +36,10 @@ class Storage:
         assert self.saver.health().ok  # which makes the tables
         if isinstance(shared, Files):
             self.files = [shared.folder / name, shared.folder / f"{name}_chat"]
-            self._place = str(self.files[0]), {}
+            self.place = str(self.files[0]), {}
         else:
             self.files = []
-            self._place = name, shared.environment()
+            self.place = name, shared.environment()
         self._stack = stack
 
     def child(self, work, *arguments):
@@ -48,7 +48,7 @@ class Storage:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([children.__name__])
         ours, theirs = context.Pipe()
-        process = context.Process(target=work, args=(self._place, theirs, *arguments))
+        process = context.Process(target=work, args=(self.place, theirs, *arguments))
         process.start()
         self._stack.callback(process.join)
         self._stack.callback(process.kill)
@@ -181,3 +181,16 @@ def test_greenlets_take_turns_and_keep_their_holds(tmp_path):
     ended = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stdout) == (0, "done\n"), ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+def test_a_script_that_ends_in_mid_stream_exits_and_gives_the_thread_up(storage):
+    code = f"""if True:
+        from tests.runs import children
+        from tests.support.graphs import echo_graph, thread
+        kept = children.connected(*{storage.place!r})
+        stream = echo_graph(kept.__enter__()).stream({{"messages": ["hi"]}}, thread())
+        next(stream)
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=2 * PATIENCE)
+    assert not storage.saver.get_thread("t").locked
+    assert said(storage.graph) == ["hi", "re: hi"]

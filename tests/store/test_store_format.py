@@ -26,7 +26,7 @@ def without_chance(rows):
     for namespace, section, slot, body in rows:
         if section == "item":
             fields = ormsgpack.unpackb(body[16:])
-            body = [*fields[:2], *map(type, fields[2:5]), *fields[5:]]
+            body = [*fields[:2], *map(type, fields[2:5]), *fields[5:-1]]  # the last sums the times
         elif section in ("value", "vectors"):
             body = body[16:]
         elif slot == b"token":

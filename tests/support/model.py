@@ -14,6 +14,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
+HAS_MODES = "interrupt_mode" in inspect.signature(HumanInTheLoopMiddleware).parameters
 needs_schemas = pytest.mark.skipif(
     "response_schema" not in inspect.signature(interrupt).parameters, reason="an older LangGraph"
 )

@@ -61,3 +61,18 @@ async def test_an_async_saver_needs_a_serde_if_ours_encrypts(tmp_path):
         theirs.serde = ours.serde
         assert (await acopy_threads(ours, theirs)).copied == ["t"]
         assert len((await echo_graph(theirs).aget_state(thread())).values["messages"]) == 2
+
+
+def test_a_thread_goes_to_and_fro_and_is_named_once_it_has_gone_on_in_both(theirs):
+    savers = [theirs, InMemoryCheckpointer()]
+    for text in "abcd":
+        say(echo_graph(savers[0]), text)
+        assert copy_threads(*savers).copied == ["t"]
+        savers.reverse()
+        assert said(echo_graph(savers[0]))[::2] == [*"abcd".partition(text)[0], text]
+    for saver in savers:
+        say(echo_graph(saver), type(saver).__name__)
+    for source, target in (savers, savers[::-1]):
+        report = copy_threads(source, target)
+        assert report.skipped == report.diverged == ["t"]
+        assert said(echo_graph(target))[-2] == type(target).__name__

@@ -44,7 +44,8 @@ def test_chosen_threads_may_be_numbers_or_uuids(source):
 def test_bad_arguments_name_their_cause():
     ours, theirs = InMemoryCheckpointer(), InMemorySaver()
     for arguments, cause in [
-        ((ours, theirs), "target must be"),
+        ((ours, "agent.db"), "target must be"),
+        ((InMemorySaver(), theirs), "the source or the target must be"),
         (("agent.db", ours), "source must be"),
         ((ours, ours), "the same checkpointer"),
         ((theirs, ours, "t1"), "must be a list of ids"),

@@ -1,7 +1,6 @@
 """The page as a person uses it, in Chromium."""
 
 import base64
-import inspect
 from typing import Literal
 
 import pytest
@@ -13,13 +12,12 @@ from playwright.sync_api import expect
 from pydantic import BaseModel
 
 from langgraph_nappai.ui import demo
-from tests.runs.support import Gate, in_a_row, message
+from tests.runs.support import Gate, asks, in_a_row, message, side_by_side
 from tests.support.graphs import echo_graph, said, say, thread
-from tests.support.model import Shop, calling, needs_schemas
+from tests.support.model import HAS_MODES, Shop, calling, needs_schemas
 
 expect.set_options(timeout=15_000)
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
-HAS_MODES = "interrupt_mode" in inspect.signature(HumanInTheLoopMiddleware).parameters
 MODES = [{}, {"interrupt_mode": "per_call"}] if HAS_MODES else [{}]
 
 
@@ -212,3 +210,14 @@ def test_markup_stays_text_in_every_field(ram, serve, visit):
     link(tab, "Open")
     expect(tab.locator(".by")).to_contain_text(markup)
     check()
+
+
+def test_a_threads_questions_are_sent_together_and_the_open_ones_wait(ram, serve, visit):
+    graph = side_by_side(a=asks("A?"), b=asks("B?"), c=asks("C?")).compile(checkpointer=ram)
+    graph.invoke(message("hi"), thread())
+    tab = inbox(visit, serve(ram, graph))
+    for name in "AC":
+        tab.locator(".question", has_text=f"{name}?").get_by_role("textbox").fill(name.lower())
+    send(tab)
+    expect(tab.locator(".asked")).to_have_text(["B?"])
+    assert said(graph) == ["hi", "a", "c"]

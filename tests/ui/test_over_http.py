@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from langchain.agents.middleware import wrap_model_call
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call
 from langchain_core.messages import AIMessage
 from langgraph.graph import END
 from langgraph.types import interrupt
@@ -17,7 +18,7 @@ from langgraph.types import interrupt
 from langgraph_nappai import NappaiError
 from tests.runs.support import in_a_row, message
 from tests.support.graphs import echo_graph, said, say, thread
-from tests.support.model import Shop
+from tests.support.model import Shop, calling
 from tests.support.tables import watching
 
 
@@ -30,7 +31,9 @@ def follow(client, page, path):
 
 
 def post(client, page, form, path="/answer"):
-    sent = client.post(path, params=httpx.URL(target(page, path)).params, data=form)
+    query = httpx.URL(target(page, path)).params
+    form = {f"{query['asked']}.{name}": text for name, text in form.items()}
+    sent = client.post(path, params=query, data=form)
     while "refresh" in sent.headers:
         sent = client.get("/job", params=sent.url.params)
     return sent
@@ -95,7 +98,15 @@ def test_empty_and_wrong_pages_say_why(ram, client, path, query, code, cause):
 
 @pytest.mark.parametrize(
     ("typed", "answer"),
-    [(" yes ", "yes"), ("False", False), ("15", 15), ('"15"', "15"), ('{"a": [1]}', {"a": [1]})],
+    [
+        (" yes ", "yes"),
+        ("[urgent] pay", "[urgent] pay"),
+        ("NaN", "NaN"),
+        ("False", False),
+        ("15", 15),
+        ('"15"', "15"),
+        ('{"a": [1]}', {"a": [1]}),
+    ],
 )
 def test_the_box_takes_words_and_json(ram, client, typed, answer):
     graph = in_a_row(ask=lambda _: {"note": interrupt("?")}).compile(checkpointer=ram)
@@ -211,7 +222,7 @@ def test_a_page_reads_the_same_among_ten_times_the_threads_and_steps(on_cassandr
     def cost(size):
         prefix = on_cassandra.prefix()
         saver = on_cassandra.saver(prefix)
-        for number in range(size):
+        for number in range(size // 5):
             say(echo_graph(saver), "ask", thread(f"{number:05}"), durability="exit")
         loop = in_a_row(count=lambda state: {"note": state["note"] + 1})
         loop.add_conditional_edges("count", lambda state: END if state["note"] > size else "count")
@@ -223,5 +234,25 @@ def test_a_page_reads_the_same_among_ten_times_the_threads_and_steps(on_cassandr
                 client(reader).get(path, params={"id": "t"}).raise_for_status()
             yield sum(len(one.rows) for one in requests if one.is_read)
 
-    for few, many in zip(cost(60), cost(600), strict=True):
+    for few, many in zip(cost(150), cost(1500), strict=True):
         assert many <= 1.25 * few
+
+
+def test_an_edit_that_the_tool_would_refuse_is_not_sent(ram, client):
+    sent = []
+
+    def mail(to: list[str], order: int, key: str, token: str):
+        """Send a mail."""
+        sent.append((to, order, key, token))
+
+    model = calling(("mail", {"to": ["a@x"], "order": 1, "key": "a/b.pdf", "token": "hunter2"}))
+    approval = HumanInTheLoopMiddleware({"mail": True})
+    agent = create_agent(model, [mail], middleware=[approval], checkpointer=ram)
+    say(agent, "go")
+    own = client(ram, agent)
+    page = own.get("/inbox")
+    assert ("a/b.pdf" in page.text, "It is part of the call" in page.text) == (True, True)
+    for typed, cause in [("42.5", "Order: 42.5 is not of type"), ("", "Order must be filled in")]:
+        assert cause in post(own, page, {"call0": "edit", "call0.1": typed}).text
+    post(own, page, {"call0": "edit", "call0.0": " b@x\r\n\r\nc@x"})
+    assert sent == [(["b@x", "c@x"], 1, "a/b.pdf", "hunter2")]

@@ -20,6 +20,7 @@ from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolTimeout
 
 from langgraph_nappai.backends.sql.statements import Statement
+from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.secrets import without_passwords
 from langgraph_nappai.core.steps import Steps, Wait, in_thread, outcome, promise
@@ -54,12 +55,12 @@ def pool_for(source: Source) -> Pool:
         return CallersAsyncPool(source)
     if isinstance(source, ConnectionPool):
         return CallersPool(source)
-    if not isinstance(source, str):
+    if not (isinstance(source, str) or hasattr(source, "scheme")):  # as pydantic's URLs have
         raise TypeError(
             "the first argument must be a URL, a key-value string or a pool of psycopg_pool, "
             f"not a {type(source).__name__}"
         )
-    return Pool(as_conninfo(source))
+    return Pool(as_conninfo(str(source)))
 
 
 def as_conninfo(text: str) -> str:
@@ -217,12 +218,20 @@ class CallersPool(Pool):
 
 
 class CallersAsyncPool(Pool):
-    """It works only on its event loop. While that is blocked or gone, a pool of ours stands in."""
+    """It works only on its event loop. While that is blocked or gone, a twin of it stands in."""
 
     def __init__(self, pool: AsyncConnectionPool[Any]) -> None:
         super().__init__(pool.conninfo, pool.kwargs)
         self._given = pool
         self._loop = asyncio._get_running_loop()
+        self._twin: tuple[asyncio.AbstractEventLoop, AsyncConnectionPool[Any]] | None = None
+
+    def close(self) -> Steps[None]:
+        twin, self._twin = self._twin, None
+        if twin and self._pid == os.getpid():
+            loop, pool = twin
+            yield from outcome(asyncio.run_coroutine_threadsafe(pool.close(), loop))
+            loop.call_soon_threadsafe(loop.stop)
 
     def _after_fork(self) -> None:
         raise StorageError("a pool does not survive a fork; pass a URL")
@@ -231,7 +240,7 @@ class CallersAsyncPool(Pool):
         loop, once = self._loop, threading.Lock()
 
         async def unless_too_late() -> Rows:
-            return await self._on_its_loop(job) if once.acquire(blocking=False) else []
+            return await self._on(self._given, job) if once.acquire(blocking=False) else []
 
         if loop and loop.is_running() and loop is not asyncio._get_running_loop():
             result = asyncio.run_coroutine_threadsafe(unless_too_late(), loop)
@@ -239,19 +248,35 @@ class CallersAsyncPool(Pool):
                 return result.result(_LOOP_PATIENCE)
             if not once.acquire(blocking=False):
                 return result.result()
-        return super()._run(job)
+        loop, pool = self._twin or self._open_twin()
+        return asyncio.run_coroutine_threadsafe(self._on(pool, job), loop).result()
+
+    def _open_twin(self) -> tuple[asyncio.AbstractEventLoop, AsyncConnectionPool[Any]]:
+        """Its connections are set up as the caller's are, or they might reach other tables."""
+
+        async def opened() -> AsyncConnectionPool[Any]:
+            pool: AsyncConnectionPool[Any] = private.pool_like(self._given)
+            await pool.open()
+            return pool
+
+        with self._guard:
+            if self._twin is None:
+                loop = asyncio.SelectorEventLoop()
+                in_thread(loop.run_forever).add_done_callback(lambda _: loop.close())
+                self._twin = loop, asyncio.run_coroutine_threadsafe(opened(), loop).result()
+            return self._twin
 
     async def _arun(self, job: Job) -> Rows:
         self._loop = self._loop or asyncio.get_running_loop()
         is_there = self._loop is asyncio.get_running_loop()
         # A caller that is cancelled must not cut a commit short.
         return await asyncio.shield(
-            self._on_its_loop(job) if is_there else asyncio.to_thread(self._run, job)
+            self._on(self._given, job) if is_there else asyncio.to_thread(self._run, job)
         )
 
-    async def _on_its_loop(self, job: Job) -> Rows:
+    async def _on(self, pool: AsyncConnectionPool[Any], job: Job) -> Rows:
         async with (
-            self._given.connection() as db,
+            pool.connection() as db,
             psycopg.AsyncRawCursor(db, row_factory=tuple_row) as cursor,
         ):
             pipeline = db.pipeline() if len(job.statements) > 1 else nullcontext()

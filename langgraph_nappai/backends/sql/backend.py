@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from langgraph_nappai.backends.sql.connection import Connection
@@ -23,8 +27,8 @@ from langgraph_nappai.checkpoint.backend import Hold, Position, Purpose, Thread,
 from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.errors import UnreadableError
-from langgraph_nappai.core.steps import Steps, ready
+from langgraph_nappai.core.errors import NappaiError, UnreadableError
+from langgraph_nappai.core.steps import Steps, in_thread, ready, run
 from langgraph_nappai.format.records import Label
 
 
@@ -123,6 +127,17 @@ class SqlBackend(StoredBackend):
         )
         return [str(thread_id) for (thread_id,) in found]
 
+    def other_savers_metadata(self) -> Steps[dict[str, Any]]:
+        tables = yield from self.other_savers_tables()
+        found = (
+            (yield from self.database.query(self.sql.first_of_stock.format(tables[0])))
+            if tables
+            else []
+        )
+        return {
+            str(id): one if isinstance(one, dict) else json.loads(one or "{}") for id, one in found
+        }
+
     def other_savers_tables(self) -> Steps[list[str]]:
         """They may be dropped at any time, but none are made once this class is in use."""
         found = (
@@ -217,7 +232,18 @@ class SqlHold(StoredHold):
         return Put(row.section, row.id, row.part, None, row.body)
 
     def _write_claim(self, claim: Change) -> Steps[None]:
-        return self._write([claim])
+        try:
+            yield from self._write([claim])
+        except asyncio.CancelledError:
+            in_thread(self._withdraw)
+            raise
+
+    def _withdraw(self) -> None:
+        """The claim of a cancelled caller may land after its release, on another connection."""
+        for pause in (0.05, 0.5, 2):
+            time.sleep(pause)
+            with suppress(NappaiError):
+                run(self._write([self._no_claim()]))
 
     def _take_over(self, thread: StoredThread, claims: list[layout.Claim]) -> Steps[None]:
         return self._write([Delete(CHECKPOINTS, CLAIMS, claim.id) for claim in claims])

@@ -66,6 +66,10 @@ class Statements:
         self.state_owners = (
             f"SELECT DISTINCT owner FROM {rows} WHERE section = '{STATES}' AND owner >= '{THREAD}'"
         )
+        self.first_of_stock = (
+            "SELECT thread_id, metadata FROM {} "
+            "WHERE checkpoint_ns = '' AND parent_checkpoint_id IS NULL"
+        )
         self.left_by_stock = (
             f"SELECT DISTINCT thread_id FROM {{}} AS stock WHERE NOT EXISTS (SELECT 1 FROM {index} "
             f"WHERE name = '{IMPORTED}' AND stamp = 0 AND thread_id = stock.thread_id) "

@@ -270,7 +270,10 @@ class Database:
                 db.execute(
                     f"CREATE INDEX {table}_expires ON {table} (expires) WHERE expires IS NOT NULL"
                 )
-            for statement in (*(schema.fill if is_old else ()), *schema.indexes):
+            indexes = (
+                one for one in schema.indexes if not leaves_file or _table_of(one) not in names
+            )
+            for statement in (*(schema.fill if is_old else ()), *indexes):
                 db.execute(statement)
             if not leaves_file:
                 for statement in schema.retire if is_old else ():
@@ -300,6 +303,10 @@ class Database:
             self._connection.close()
         self._log_lock.close()
         self._connection = self._unlocked_state = None
+
+
+def _table_of(index: str) -> str:
+    return index.partition(" ON ")[2].split()[0]
 
 
 def _names(db: sqlite3.Connection) -> set[str]:
