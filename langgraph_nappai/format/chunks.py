@@ -11,7 +11,6 @@ import random
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import ormsgpack
@@ -79,9 +78,12 @@ def unseal(body: bytes, key: str = "") -> Any:
             data = data[1:]
             for phrase, code in reversed(_PHRASES):
                 data = data.replace(code, phrase)
-        with suppress(ValueError):
-            if isinstance(content := ormsgpack.unpackb(data), list):
-                return content
+        try:
+            content = ormsgpack.unpackb(data)
+        except ValueError:
+            content = None
+        if type(content) is list:
+            return content
     raise damaged("a row fails its checksum")
 
 

@@ -122,7 +122,7 @@ def test_what_is_wrong_with_an_address_is_named_without_the_password(postgres):
         f"postgresql+psycopg://postgres:hunter2@{here}/nowhere": '"nowhere" does not exist',
         f" postgres://app:hunter2@127.0.0.1:{free_port()}/db ": "refused",
         f"postgresql://app:hunter2%zz@{here}/db": "invalid percent-encoded",
-        "password=hunter2 nonsense": "nonsense",
+        "nonsense password=hunter2": "nonsense",
         postgres.new_database("ENCODING LATIN1 LOCALE 'C' TEMPLATE template0"): "UTF8",
     }
     for address, cause in causes.items():

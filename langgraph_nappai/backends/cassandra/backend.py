@@ -88,13 +88,20 @@ class CassandraBackend(StoredBackend):
         return [_row(*row) for row in found], cursor
 
     def read_sections(
-        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+        self, owner: str, sections: Sequence[str], top: str, bottom: str
     ) -> Steps[list[tuple[str, Row]]]:
         cql, key = located(owner, statements.READ_SECTIONS)
         found = yield from self.database.query(
-            cql, key, list(sections), top, bottom, page_size=5000, all_replicas=thorough
+            cql, key, list(sections), top, bottom, page_size=5000
         )
         return [(one, Row(id, part, note, 0, at, body)) for one, id, part, note, at, body in found]
+
+    def read_bodies(
+        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+    ) -> Steps[list[tuple[str, bytes]]]:
+        cql, key = located(owner, statements.READ_BODIES)
+        values = key, list(sections), top, bottom
+        return self.database.query(cql, *values, page_size=5000, all_replicas=thorough)
 
     def label(self, thread: Thread, labels: Mapping[str, Label]) -> Steps[None]:
         """A run may move the thread in the index meanwhile. Each side writes, then looks."""

@@ -21,6 +21,7 @@ READ_SECTIONS = (
     "SELECT section, id, part, note, WRITETIME(body), body FROM {rows} "
     f"WHERE owner = ? AND section IN ? AND {_RANGE}"
 )
+READ_BODIES = f"SELECT section, body FROM {{rows}} WHERE owner = ? AND section IN ? AND {_RANGE}"
 PUT = (
     "UPDATE {rows} USING TIMESTAMP ? AND TTL ? SET note = ?, body = ? "
     "WHERE owner = ? AND section = ? AND id = ? AND part = ?"
@@ -38,10 +39,11 @@ OWNERS = by_token("SELECT DISTINCT owner FROM {rows}", "owner")
 SHARED_KEYS = by_token("SELECT id, note FROM {shared}", "owner", "PER PARTITION LIMIT 1")
 # Shared named states have a table of their own, of the same shape, so that they can be listed.
 _FOR_SHARED = {
-    cql: cql.replace("{rows}", "{shared}") for cql in (READ, READ_SECTIONS, PUT, DELETE_SECTION)
+    cql: cql.replace("{rows}", "{shared}") for cql in (READ, READ_BODIES, PUT, DELETE_SECTION)
 }
 STATEMENTS = (
-    *(READ, READ_KEYS, READ_SECTIONS, PUT, DELETE_BETWEEN, DELETE_SECTION, DELETE_UP_TO),
+    *(READ, READ_KEYS, READ_SECTIONS, READ_BODIES, PUT),
+    *(DELETE_BETWEEN, DELETE_SECTION, DELETE_UP_TO),
     *(DELETE_ID, DELETE_PART, DELETE_PARTS, PUT_SUMMARY, DELETE_SUMMARY, SHARED_KEYS),
     *(*_FOR_SHARED.values(), *index.STATEMENTS, SUMMARIES, OWNERS),
 )

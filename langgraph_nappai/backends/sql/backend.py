@@ -58,11 +58,17 @@ class SqlBackend(StoredBackend):
         return list(map(Row._make, found)), found[-1][:2] if len(found) == limit else None
 
     def read_sections(
-        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+        self, owner: str, sections: Sequence[str], top: str, bottom: str
     ) -> Steps[list[tuple[str, Row]]]:
         sql = self.sql.read_sections.format(", ".join("?" * len(sections)))
         found = yield from self.database.query(sql, owner, bottom, top, *sections)
         return [(section, Row(*row)) for section, *row in found]
+
+    def read_bodies(
+        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+    ) -> Steps[list[tuple[str, bytes]]]:
+        sql = self.sql.read_bodies.format(", ".join("?" * len(sections)))
+        return self.database.query(sql, owner, bottom, top, *sections)
 
     def label(self, thread: Thread, labels: Mapping[str, Label]) -> Steps[None]:
         owner, sql = layout.THREAD + thread.id, self.sql

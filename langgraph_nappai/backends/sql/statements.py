@@ -55,10 +55,12 @@ class Statements:
             f"SELECT {keys}, body FROM {rows} WHERE owner = ? AND section = ? AND id >= ? "
             f"AND id <= ? AND NOT (id = ? AND part <= ?) AND {live} ORDER BY id DESC, part LIMIT ?"
         )
-        self.read_sections = (
-            f"SELECT section, {keys}, body FROM {rows} WHERE owner = ? AND id BETWEEN ? AND ? "
+        in_sections = (
+            f"FROM {rows} WHERE owner = ? AND id BETWEEN ? AND ? "
             f"AND section IN ({{}}) AND {live} ORDER BY section DESC, id DESC, part"
         )
+        self.read_sections = f"SELECT section, {keys}, body {in_sections}"
+        self.read_bodies = f"SELECT section, body {in_sections}"
         states = f"SELECT {keys}, NULL FROM {rows} WHERE section = '{STATES}' AND {live}"
         self.read_states = f"{states} AND owner = ?"
         self.read_shared = f"{states} AND owner >= '{SHARED}' AND owner < '{chr(ord(SHARED) + 1)}'"

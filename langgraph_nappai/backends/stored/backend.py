@@ -66,9 +66,15 @@ class StoredBackend(Backend):
 
     @abstractmethod
     def read_sections(
-        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+        self, owner: str, sections: Sequence[str], top: str, bottom: str
     ) -> Steps[list[tuple[str, Row]]]:
-        """Every row in that range of ids, with its section. A `thorough` read asks each replica."""
+        """Every row in that range of ids, with its section."""
+
+    @abstractmethod
+    def read_bodies(
+        self, owner: str, sections: Sequence[str], top: str, bottom: str, thorough: bool = False
+    ) -> Steps[list[tuple[str, bytes]]]:
+        """Of the same rows, only the bodies. A `thorough` read asks each replica."""
 
     @abstractmethod
     def ticket(self) -> Steps[int]:
@@ -147,9 +153,9 @@ class StoredBackend(Backend):
             (f"{nonce}{n + _STATE_CHUNKS_PER_READ - 1:04x}", f"{nonce}{n:04x}")
             for n in range(0, count, _STATE_CHUNKS_PER_READ)
         )
-        reads = (self.read_sections(owner, [STATE_CHUNKS + key], *ids) for ids in ranges)
+        reads = (self.read_bodies(owner, [STATE_CHUNKS + key], *ids) for ids in ranges)
         pages = yield from together(reads, 4)
-        chunks = [row.body for page in pages for _, row in reversed(page)]
+        chunks = [body for page in pages for _, body in reversed(page)]
         if len(chunks) != count:  # replaced meanwhile, or else really lost
             raise OutdatedError("a chunk of it is missing")
         data = b"".join([first, *chunks])

@@ -37,11 +37,11 @@ def _read(
             low = 0 if from_start else max((n for n in known if n < tip.end), default=0)
             before = spans.get(tip.chain, (low, 0))
             spans[tip.chain] = min(before[0], low), max(before[1], tip.end)
-        reads = (thread.backend.read_sections(thread.owner, *r, thorough) for r in _reads(spans))
+        reads = (thread.backend.read_bodies(thread.owner, *r, thorough) for r in _reads(spans))
         bodies: dict[str, list[bytes]] = {}
         for page in (yield from together(reads, 4)):
-            for section, row in page:
-                bodies.setdefault(section[1:], []).append(row.body)
+            for section, body in page:
+                bodies.setdefault(section[1:], []).append(body)
         tips = thread.link(tips, bodies, cipher)
         if not tips or not any(low for low, _ in spans.values()):
             break
