@@ -30,7 +30,7 @@ def open_with_graph(
     """The graph's own checkpointer has the application's settings, so it is used if it can be."""
     graph = None if target is None else load(target)
     own = graph.checkpointer if graph and isinstance(graph.checkpointer, Checkpointer) else None
-    if own and _is_at(own, storage):
+    if own and _is_at(own, storage, read_only):
         with own:
             yield own, graph
         return
@@ -60,9 +60,12 @@ def load(target: str) -> Graph:
     return graph
 
 
-def _is_at(saver: Checkpointer, storage: Storage) -> bool:
+def _is_at(saver: Checkpointer, storage: Storage, read_only: bool) -> bool:
+    is_named = storage != Storage()
+    if is_named and read_only:  # the graph's own would upgrade a file that older workers still use
+        return False
     identity = run(saver.threads.backend.identity())
-    if identity is None or storage == Storage():
+    if identity is None or not is_named:
         return identity is not None
     with storage.open(serializers.for_showing()) as (named, _):
         return run(named.threads.backend.identity()) == identity

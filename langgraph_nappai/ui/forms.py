@@ -26,9 +26,7 @@ class Field:
     name: str  # in the form
     key: str  # in the answer
     label: str
-    kind: (
-        str  # "string", "number", "boolean", "date", "choice", "lines", or "json" for anything else
-    )
+    kind: str  # "string", "number", "boolean", "date", "choice", "lines", or else "json"
     text: str = ""  # what it holds at first
     original: Any = ABSENT  # what it stands for while that text is unchanged
     choices: tuple[Any, ...] = ()

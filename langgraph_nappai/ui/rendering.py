@@ -62,12 +62,12 @@ class Visit:
     def get(self, name: str) -> str:
         return self.query.get(name, "").strip()
 
-    def link(self, path: str, **query: Any) -> str:
+    def link(self, path: str, /, **query: Any) -> str:
         given = {name: value for name, value in query.items() if value not in (None, "")}
         given["token"] = self.get("token")
         return f"{path}?{urlencode(given, errors='backslashreplace')}"
 
-    def here(self, **changed: Any) -> str:
+    def here(self, /, **changed: Any) -> str:
         return self.link(self.request.url.path, **{**self.query, "job": None, **changed})
 
     def redirect(self, path: str, **query: Any) -> Response:

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from langgraph_nappai import CassandraCheckpointer, StorageError
-from tests.support.faults import shorten_holds
+from tests.runs.support import Gate
+from tests.support.faults import after_read, postpone_commits, shorten_holds
 from tests.support.graphs import echo_graph, said, say, texts
 from tests.support.proxy import Proxy
 from tests.support.tables import clock_off_by
@@ -63,3 +64,20 @@ def test_the_old_holder_never_overwrites_the_next_turn(
     assert texts(memory("t").messages) == KEPT
     say(echo_graph(new, kind), "three")
     assert said(echo_graph(worker(), kind)) == [*KEPT, "three", "re: three"]
+
+
+def test_a_renewal_that_crosses_the_runs_first_commit_does_not_lose_the_thread(worker, monkeypatch):
+    shorten_holds(monkeypatch, 3)
+    postpone_commits(monkeypatch)
+    say(echo_graph(saver := worker()), "one")
+    renewal = Gate()
+
+    def commit_during_renewal():
+        with after_read(saver, renewal):
+            assert renewal.reached.wait(10)
+        saver.list_threads()  # which commits what the run has added
+        renewal.opened.set()
+        time.sleep(0.2)
+
+    say(echo_graph(saver, during=commit_during_renewal), "two")
+    assert said(echo_graph(worker())) == ["one", "re: one", "two", "re: two"]

@@ -1,17 +1,21 @@
 """`check --graph`, `ui`, `export`, and what `show` says of steps."""
 
 import contextlib
+import gzip
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
 from langgraph_nappai import SqliteChatMemory, SqliteCheckpointer
 from tests.cli.support import config, fill_file, opened, say, support_graph
+from tests.released import service
 from tests.support.model import Shop, calling
 
+RELEASED = Path(__file__).parents[1] / "released/0.2"
 APP = """
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph_nappai import SqliteCheckpointer
@@ -143,3 +147,13 @@ def test_no_command_prints_a_secret(nappai, file):
     for command in (["threads"], *commands):
         shown = "".join(nappai(*command, "--sqlite", file, *more).out for more in ([], ["--json"]))
         assert ("***" in shown, "hunter2" in shown) == (True, False)
+
+
+@pytest.mark.usefixtures("app")
+def test_check_leaves_the_file_of_an_older_release_as_it_is(nappai, file, monkeypatch):
+    for log in file.parent.glob("agent.db-*"):
+        log.unlink()
+    file.write_bytes(old := gzip.decompress((RELEASED / "sqlite.db.gz").read_bytes()))
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", service.KEY)
+    assert "cannot continue" in nappai("check", "--graph", "shop_app:own", "--sqlite", file).error
+    assert file.read_bytes() == old

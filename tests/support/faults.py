@@ -174,3 +174,19 @@ def cut_off(saver):
 
     with intercepting(saver, refuse):
         yield
+
+
+def after_read(saver, action):
+    """Runs `action` once, when the next read of rows has its result and has yet to return it."""
+    actions = [action]
+
+    def late(read):
+        def steps(*arguments):
+            found = yield from read(*arguments)
+            if actions:
+                actions.pop()()
+            return found
+
+        return steps
+
+    return replacing(saver.threads.backend, "read_rows", late)

@@ -81,7 +81,7 @@ def test_it_listens_on_loopback_until_it_is_closed(ram):
     ("path", "query", "code", "cause"),
     [
         ("/", {}, 200, "no threads yet"),
-        ("/", {"status": " Error "}, 200, "No thread matches"),
+        ("/", {"status": " Error ", "path": "x"}, 200, "No thread matches"),
         ("/", {"status": "odd"}, 400, "status must be"),
         ("/", {"older_than": "soon"}, 400, "must be a number"),
         ("/inbox", {"before": "x"}, 400, "cursor"),

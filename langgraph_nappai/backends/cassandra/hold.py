@@ -180,6 +180,7 @@ class CassandraHold(StoredHold):
         """Read the header, and raise if the thread has been lost."""
         for _ in range(1000):
             asked, thread = _Moment(), self.thread
+            holder, was_clearing = thread.ledger.holder, self._is_clearing  # a commit may cross
             found = yield from self._read_header()
             if self._is_released or thread is not self.thread:
                 return found
@@ -188,12 +189,13 @@ class CassandraHold(StoredHold):
             own = found.claims.get(self._id)
             self._may_have_lapsed |= not (own and own.is_live)
             is_evicted = self.purpose in LONG and any(c.purpose == "erase" for c in others)
-            has_changed = found.ledger.holder not in (thread.ledger.holder, self._tag)
+            has_changed = found.ledger.holder not in (holder, self._tag)
             has_changed |= found.epoch not in (None, thread.epoch)
             # While the claim had lapsed, any other may have been the one that took the thread.
             is_unsure = self._may_have_lapsed and not all(claim.is_live for claim in others)
             is_void = self._tag in found.ledger.voids
-            if is_void or is_evicted or is_unsure or (has_changed and not self._is_clearing):
+            has_changed &= not (was_clearing or self._is_clearing)
+            if is_void or is_evicted or is_unsure or has_changed:
                 raise self._lost(found)
             if not (own and own.is_live):
                 yield from self._write_claim(self._own_claim())
