@@ -28,7 +28,7 @@ from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import NappaiError, UnreadableError
-from langgraph_nappai.core.steps import Steps, in_thread, ready, run
+from langgraph_nappai.core.steps import DONE, Steps, in_thread, ready, run
 from langgraph_nappai.format.records import Label
 
 
@@ -210,6 +210,7 @@ class SqlBackend(StoredBackend):
 
 class SqlHold(StoredHold):
     _backend: SqlBackend
+    _is_leaving = False
 
     def transact(
         self, statements: Sequence[Statement], removes: bool = False, last: Commit | None = None
@@ -255,7 +256,8 @@ class SqlHold(StoredHold):
         return self._write([Delete(CHECKPOINTS, CLAIMS, claim.id) for claim in claims])
 
     def _renew(self) -> Steps[None]:
-        return self.transact([])
+        """Beside the commit that removes the claim it would fail, and the server would log that."""
+        return DONE if self._is_leaving else self.transact([])
 
     def _verify(self, has_just_sent: bool) -> Steps[None]:
         if not has_just_sent:
@@ -276,6 +278,7 @@ class SqlHold(StoredHold):
         header_rows = self._header_rows(commit, 0)
         changes = [*commit.changes, *header_rows]
         if releasing:
+            self._is_leaving = True
             changes.append(self._no_claim())
         statements += self._backend.statements(owner, changes)
         if self._stored.is_legacy:  # whose rows each expired by themselves
