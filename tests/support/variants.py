@@ -1,8 +1,8 @@
 """A pytest plugin that runs a sample of each test's variants, or all with `--all-variants`.
 
 The rules are the same on every backend. So RAM runs every combination of a test's parameters, and
-each other backend runs enough of them to see every value once. Of the variants whose checkpointer
-and chat memory are on different backends, each test runs one.
+each other backend runs enough of them to see every value once. Each test runs one variant on
+PostgreSQL, which shares its code with SQLite, and one whose checkpointer and chat memory differ.
 """
 
 import zlib
@@ -49,7 +49,7 @@ def sample(name, variants):
         start = zlib.crc32(f"{name} {backend}".encode()) % len(items)
         if backend == "ram":
             yield from items
-        elif backend == "mixed":
+        elif backend in ("mixed", "postgres"):
             yield items[start]
         else:
             yield from covering(items[start:] + items[:start])
