@@ -17,6 +17,9 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from langgraph_nappai import PostgresChatMemory, PostgresCheckpointer, StorageError
 from langgraph_nappai.cli import main
+from tests.runs.support import Gate
+from tests.support.chat_worker import until
+from tests.support.faults import before_write, shorten_holds
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port
 
@@ -250,3 +253,23 @@ async def test_a_claim_that_lands_after_its_run_was_cancelled_is_withdrawn(postg
 
 def test_no_part_of_a_password_with_a_space_is_shown():
     assert "RET" not in PostgresCheckpointer("host=127.0.0.1 password=S3C RET").health().error
+
+
+def test_a_renewal_that_comes_after_the_release_is_no_error_on_the_server(url, monkeypatch):
+    shorten_holds(monkeypatch, 1)
+    with PostgresCheckpointer(url) as saver, psycopg.connect(url, autocommit=True) as db:
+        renewal, stack = Gate(), contextlib.ExitStack()
+
+        def await_renewal():
+            stack.enter_context(before_write(saver, renewal))
+            assert renewal.reached.wait(10)
+
+        with stack:
+            say(echo_graph(saver, during=await_renewal), "one", durability="sync")
+            renewal.opened.set()
+            time.sleep(0.3)
+        saver.close()
+        others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() OFFSET 1"
+        until(lambda: not db.execute(others).fetchall())  # a backend reports when it ends
+        rollbacks = "SELECT xact_rollback FROM pg_stat_database WHERE datname = current_database()"
+        assert db.execute(rollbacks).fetchall() == [(0,)]

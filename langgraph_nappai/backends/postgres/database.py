@@ -102,6 +102,8 @@ class Database:
         if time.monotonic() >= self._sweep_at:
             yield from self._set_up()
             yield from self._remove_expired()
+        if condition and not statements:  # with nothing to undo, it need not fail
+            return bool((yield from self._run([(f"{condition[0]} RETURNING 1", condition[1])])))
         guard = [(_CONDITION.format(condition[0]), condition[1])] if condition else []
         lock = [] if key is None else [(_LOCK, [f"{self._tables[0].name} {key}"])]
         try:

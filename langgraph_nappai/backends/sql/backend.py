@@ -210,7 +210,6 @@ class SqlBackend(StoredBackend):
 
 class SqlHold(StoredHold):
     _backend: SqlBackend
-    _is_leaving = False
 
     def transact(
         self, statements: Sequence[Statement], removes: bool = False, last: Commit | None = None
@@ -256,8 +255,7 @@ class SqlHold(StoredHold):
         return self._write([Delete(CHECKPOINTS, CLAIMS, claim.id) for claim in claims])
 
     def _renew(self) -> Steps[None]:
-        """Beside the commit that removes the claim it would fail, and the server would log that."""
-        return DONE if self._is_leaving else self.transact([])
+        return DONE if self._is_released else self.transact([])
 
     def _verify(self, has_just_sent: bool) -> Steps[None]:
         if not has_just_sent:
@@ -278,7 +276,6 @@ class SqlHold(StoredHold):
         header_rows = self._header_rows(commit, 0)
         changes = [*commit.changes, *header_rows]
         if releasing:
-            self._is_leaving = True
             changes.append(self._no_claim())
         statements += self._backend.statements(owner, changes)
         if self._stored.is_legacy:  # whose rows each expired by themselves
