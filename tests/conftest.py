@@ -112,6 +112,23 @@ def saver(make_saver):
     return make_saver()
 
 
+@pytest.fixture
+def make_peers(make_saver):
+    """Makes checkpointers on one storage, as separate processes would. RAM has only one."""
+
+    def make_peers(count=2, **options):
+        if make_saver is InMemoryCheckpointer:
+            return [make_saver(**options)] * count
+        make = functools.partial(make_saver, make_saver.__self__.prefix(), **options)
+        peers = [make() for _ in range(count)]
+        for peer in peers:
+            with peer.lock("another"):  # so that connecting does not delay an arrival
+                pass
+        return peers
+
+    return make_peers
+
+
 @pytest.fixture(params=["ram_chat", "sqlite_chat", "postgres_chat", "cassandra_chat"])
 def make_memory(request):
     if request.param == "ram_chat":

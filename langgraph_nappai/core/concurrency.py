@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from langgraph_nappai.core.steps import DONE, Steps, in_thread, is_blocking, outcome, promise
+from langgraph_nappai.core.steps import DONE, Steps, in_thread, is_blocking, promise, signal
 
 Owner = TypeVar("Owner")
 
@@ -71,7 +71,7 @@ class KeyedLock(Generic[Owner]):
 def _wait(turn: Future[None], timeout: float | None, shares_event_loop: bool) -> Steps[None]:
     if shares_event_loop and (yield from is_blocking()):
         timeout = 0  # a blocking wait would stop the very task that it waits for
-    yield from outcome(turn, timeout)
+    yield from signal(turn, timeout)
 
 
 class Alarm:

@@ -31,6 +31,7 @@ from langgraph_nappai.core.errors import OutdatedError
 
 T = TypeVar("T")
 P = ParamSpec("P")
+_POLL = 0.002  # seconds
 
 
 class Wait(NamedTuple):
@@ -38,6 +39,8 @@ class Wait(NamedTuple):
 
     blocking: Callable[[], Any]
     awaiting: Callable[[], Awaitable[Any]]
+    # For a pause, or a wait for another caller: whether it is over. A request ends by itself.
+    is_over: Callable[[], bool] | None = None
 
 
 Steps: TypeAlias = Generator[Wait, Any, T]
@@ -138,7 +141,13 @@ run(DONE)
 
 def sleep(seconds: float) -> Steps[None]:
     if seconds > 0:
-        yield Wait(lambda: time.sleep(seconds), lambda: asyncio.sleep(seconds))
+        left = _countdown(seconds)
+        yield Wait(lambda: time.sleep(left()), lambda: asyncio.sleep(left()), lambda: not left())
+
+
+def _countdown(seconds: float) -> Callable[[], float]:
+    until = time.monotonic() + seconds
+    return lambda: max(until - time.monotonic(), 0)
 
 
 def is_blocking() -> Steps[bool]:
@@ -175,6 +184,16 @@ def outcome(future: Future[T], timeout: float | None = None) -> Steps[T]:
     return result
 
 
+def signal(future: Future[None], timeout: float | None) -> Steps[None]:
+    """Wait for a future that another caller completes, who may itself be waiting for this one."""
+    left = (lambda: None) if timeout is None else _countdown(timeout)
+    yield Wait(
+        lambda: future.result(left()),
+        lambda: arun(outcome(future, left())),
+        lambda: future.done() or left() == 0,
+    )
+
+
 def in_thread(call: Callable[[], T]) -> Future[T]:
     """Start a call that can only block, so that an event loop need not make it."""
     future = promise()
@@ -193,7 +212,10 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
 
 
 def together(operations: Iterable[Steps[Any]], width: int = 16) -> Steps[list[Any]]:
-    """Run operations side by side, `width` at a time, and return their results in order."""
+    """Run operations side by side, `width` at a time, and return their results in order.
+
+    One that waits for another caller holds none of the rest up, as they may have what it waits for.
+    """
     results: list[Any] = []
     waiting: deque[tuple[int, Steps[Any], Wait]] = deque()
 
@@ -204,6 +226,13 @@ def together(operations: Iterable[Steps[Any]], width: int = 16) -> Steps[list[An
             results[index] = done.value
 
     def serve_oldest() -> Steps[None]:
+        for _ in range(len(waiting)):
+            is_over = waiting[0][2].is_over
+            if is_over is None or is_over():
+                break
+            waiting.rotate(-1)
+        else:
+            return (yield from sleep(_POLL))
         index, steps, wait = waiting.popleft()
         try:
             result = yield wait

@@ -25,6 +25,7 @@ from tests.runs.support import (
     stored,
     turns,
 )
+from tests.support.chat_worker import until
 from tests.support.graphs import echo_graph, said, say, texts, thread
 
 
@@ -242,3 +243,16 @@ def test_erasing_many_threads_does_not_sleep_for_each(saver, monkeypatch):
     assert len(saver.delete_threads(filter={"user_id": "ana"})) == 200
     assert len(sleeps) < 20
     assert saver.list_threads() == []
+
+
+def test_a_prune_that_waits_for_one_thread_holds_no_other(make_peers, gate, is_async):
+    saver, other = make_peers()
+    for name in ("t", "free"):
+        Caller(False).say(echo_graph(saver), "hi", thread(name))
+    with gate.holding(Caller(False).say, echo_graph(saver, during=gate), "slow"):
+        pruning = start(Caller(is_async).call, saver, "prune", ["t", "free"])
+        until(lambda: len(list(other.list(thread("free")))) == 1)
+        with other.lock("free", timeout=PATIENCE):
+            assert not pruning.done()
+    pruning.result(PATIENCE)
+    assert len(list(other.list(thread()))) == 1
