@@ -5,6 +5,7 @@ import html
 import logging
 import re
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -19,7 +20,7 @@ from langgraph_nappai import NappaiError
 from tests.runs.support import in_a_row, message
 from tests.support.graphs import echo_graph, said, say, thread
 from tests.support.model import Shop, calling
-from tests.support.tables import watching
+from tests.support.tables import clock_off_by, watching
 
 
 def target(page, path):
@@ -222,11 +223,17 @@ def test_a_page_reads_the_same_among_ten_times_the_threads_and_steps(on_cassandr
     def cost(size):
         prefix = on_cassandra.prefix()
         saver = on_cassandra.saver(prefix)
-        for number in range(size // 5):
-            say(echo_graph(saver), "ask", thread(f"{number:05}"), durability="exit")
+        # The index is read by whole seconds and split by the hour. So that the machine's speed
+        # does not count, each thread gets a second of its own, and all get the same hour.
+        next_hour = 3600 - time.time() % 3600
+        for number in range(1, size // 5 + 1):
+            with clock_off_by(next_hour + number):
+                say(echo_graph(saver), "ask", thread(f"{number:05}"), durability="exit")
         loop = in_a_row(count=lambda state: {"note": state["note"] + 1})
         loop.add_conditional_edges("count", lambda state: END if state["note"] > size else "count")
-        loop.compile(checkpointer=saver).invoke({"note": 0}, thread() | {"recursion_limit": 9999})
+        config = thread() | {"recursion_limit": 9999}
+        with clock_off_by(next_hour + size // 5 + 1):
+            loop.compile(checkpointer=saver).invoke({"note": 0}, config)
         for path in ("/inbox", "/", "/thread"):
             reader = on_cassandra.saver(prefix)
             reader.health()
