@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runs.conftest import gate, is_async, make_peers  # noqa: F401
+from tests.runs.conftest import gate, is_async  # noqa: F401
 from tests.runs.support import Caller
 from tests.support.model import Shop
 
