@@ -148,7 +148,8 @@ def _numpy_parts(value: Any) -> tuple[Any, ...]:
     if value.dtype.hasobject or value.dtype.fields:
         raise ValueError("holds objects or records")
     shape = value.shape if type(value).__name__ == "ndarray" else None
-    return value.dtype.str, shape, value.tobytes()
+    array = value.__array__()  # an empty string has no size, but an array of one has
+    return array.dtype.str, shape, array.tobytes()
 
 
 def _numpy_value(parts: list[Any]) -> Any:

@@ -15,16 +15,15 @@ import weakref
 from collections.abc import Iterator
 from enum import Enum
 from importlib.machinery import PathFinder
-from types import MemberDescriptorType
+from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
 from pydantic import BaseModel
 
 from langgraph_nappai.core.private import PYDANTIC_SLOTS
 
-_NOT_PLAIN = (BaseException, dict, list, set, frozenset, str, bytes, int, float)
 _PYDANTIC_1_SLOT = "__fields_set__"
-ENUM_VALUE = "_value_"
+_ENUM_NAME, _ENUM_VALUE = "_name_", "_value_"
 _ABSENT = "__absent__"  # the fields that a value lacked, as after `model_construct`
 
 # A class that a function defines cannot be reached by its name.
@@ -37,7 +36,7 @@ def is_data(kind: object) -> bool:
         return False
     if issubclass(kind, BaseModel | Enum) or _is_named_tuple(kind) or _is_pydantic_1(kind):
         return True
-    return dataclasses.is_dataclass(kind) and not issubclass(kind, (*_NOT_PLAIN, tuple))
+    return dataclasses.is_dataclass(kind) and not _has_builtin_base(kind)
 
 
 def name_of(kind: type) -> tuple[str, str]:
@@ -63,18 +62,28 @@ def find(module: str, name: str) -> object:
 def fields_of(value: Any) -> dict[str, Any]:
     """The whole state of a value whose class `is_data`."""
     if isinstance(value, Enum):
-        return {ENUM_VALUE: value.value}
+        name = {} if type(value.value) in (int, str) else {_ENUM_NAME: value.name}
+        return name | {_ENUM_VALUE: value.value}
     kind: Any = type(value)
     fields = _state(value)
     absent = [name for name in _declared(kind) if name not in fields]
     return fields | {_ABSENT: absent} if absent else fields
 
 
+def is_derived(value: object, name: str) -> bool:
+    """Whether the value is whole without this entry of its `fields_of`."""
+    if isinstance(value, Enum):
+        return name == _ENUM_VALUE
+    is_cached = isinstance(getattr(type(value), name, None), functools.cached_property)
+    return is_cached or name == "__orig_class__"  # which `Box[int](1)` sets
+
+
 def _state(value: Any) -> dict[str, Any]:
+    kind: Any = type(value)
     if isinstance(value, tuple):
-        return dict(value._asdict())  # type: ignore[attr-defined]
+        return dict(zip(kind._fields, value, strict=True)) | getattr(value, "__dict__", {})
     if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value))
+        names = (*(field.name for field in dataclasses.fields(value)), *_slots(kind))
         declared = {name: getattr(value, name) for name in names if hasattr(value, name)}
         return declared | getattr(value, "__dict__", {})
     if isinstance(value, BaseModel):
@@ -87,7 +96,9 @@ def _state(value: Any) -> dict[str, Any]:
 
 def as_data(fields: dict[str, Any]) -> Any:
     """What stands for a value whose class is not to be built."""
-    return fields[ENUM_VALUE] if fields.keys() == {ENUM_VALUE} else _without_slots(fields)
+    if fields and fields.keys() <= {_ENUM_NAME, _ENUM_VALUE}:
+        return fields.get(_ENUM_VALUE, fields.get(_ENUM_NAME))
+    return _without_slots(fields)
 
 
 def _without_slots(fields: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +110,8 @@ def _without_slots(fields: dict[str, Any]) -> dict[str, Any]:
 def build(kind: Any, fields: dict[str, Any]) -> Any:
     """The reverse of `fields_of`. No constructor runs, unless the class has gained a field."""
     if issubclass(kind, Enum):
-        return kind(fields[ENUM_VALUE])
+        name = fields.get(_ENUM_NAME)
+        return kind[name] if name in kind.__members__ else kind(fields[_ENUM_VALUE])
     declared = _declared(kind)
     if not declared.keys() <= {*fields, *fields.get(_ABSENT, ())}:
         given = _without_slots(fields)
@@ -107,16 +119,17 @@ def build(kind: Any, fields: dict[str, Any]) -> Any:
             return kind(**given)
         return kind(**{name: one for name, one in given.items() if declared.get(name)})
     if _is_named_tuple(kind):
-        return tuple.__new__(kind, [fields[name] for name in declared])
+        return with_fields(tuple.__new__(kind, map(fields.get, declared)), fields)
     blank = dict.fromkeys(PYDANTIC_SLOTS) if issubclass(kind, BaseModel) else {}
     return with_fields(object.__new__(kind), blank | fields)
 
 
 def with_fields(value: Any, fields: dict[str, Any]) -> Any:
     """Set fields without calling a setter. One that the class has no room for is left out."""
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), fields.values())
     kind: Any = type(value)
+    if _is_named_tuple(kind):
+        fields = fields.copy()
+        value = tuple.__new__(kind, map(fields.pop, kind._fields, value))
     slots, attributes = _slots(kind), getattr(value, "__dict__", {})
     for name, field in fields.items():
         if name in slots:
@@ -147,6 +160,13 @@ def _declared(kind: Any) -> dict[str, bool]:
     return dict.fromkeys(
         kind.model_fields if issubclass(kind, BaseModel) else kind.__fields__, True
     )
+
+
+@functools.lru_cache(512)
+def _has_builtin_base(kind: type) -> bool:
+    """Such as `dict` or `Exception`, which hold more than their fields."""
+    makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
+    return any(isinstance(make, BuiltinFunctionType) for make in makers)
 
 
 def _is_named_tuple(kind: type) -> bool:

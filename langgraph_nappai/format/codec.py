@@ -42,13 +42,14 @@ def refusal(
     """`error`, or one that names the part of these channels that cannot be serialized."""
     dump = split_serde(serde)[0].dumps_typed
     for name, value in values:
+        root = "state" if name == private.INPUT_CHANNEL else f"state{subscript(name)}"
         try:
             dump(value)
         except RefusedError as refused:
-            refused.root = f"state{subscript(name)}"
+            refused.root = root
             return TypeError(str(refused))
         except Exception:
-            where = culprit(value, f"state{subscript(name)}", dump)
+            where = culprit(value, root, dump)
             return TypeError(f"{where}, cannot be serialized")
     return error
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from langgraph_nappai.core.paths import subscript
-from langgraph_nappai.format import builtin
+from langgraph_nappai.format import builtin, classes
 
 _UNCHANGED = {type(None), bool, float, bytes}
 
@@ -67,14 +67,15 @@ def take_apart(value: Any, objects: Objects) -> Any:
     return builtin.paired(tree[1:]) if is_map else tree
 
 
-def fields_apart(fields: Mapping[str, Any], objects: Objects) -> dict[str, Any]:
+def fields_apart(fields: Mapping[str, Any], objects: Objects, of: object = None) -> dict[str, Any]:
     trees = {}
     for name, field in fields.items():
         try:
             trees[name] = take_apart(field, objects)
         except RefusedError as refusal:
-            refusal.path = f".{name}{refusal.path}"
-            raise
+            if not classes.is_derived(of, name):
+                refusal.path = f".{name}{refusal.path}"
+                raise
     return trees
 
 

@@ -92,12 +92,15 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
     def take_apart(self, value: Any) -> list[Any]:
         kind = type(value)
         if classes.is_data(kind):
-            fields = exact.fields_apart(classes.fields_of(value), self)
+            fields = exact.fields_apart(classes.fields_of(value), self, value)
             return ["instance", *classes.name_of(kind), fields]
+        if classes.is_data(value):
+            return ["class", *classes.name_of(value), {}]
+        reduced = _reduced(value)
         if kind not in self._allowed.values():
             remedy = _HOW_TO_ALLOW.format(kind.__name__)
             raise exact.RefusedError(value, f"cannot be serialized exactly; to allow it, {remedy}")
-        return ["allowed", *classes.name_of(kind), exact.fields_apart(_reduced(value), self)]
+        return ["allowed", *classes.name_of(kind), exact.fields_apart(reduced, self)]
 
     def put_together(self, tag: str, parts: list[Any]) -> Any:
         if tag == "object":
@@ -105,13 +108,13 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
         module, name, fields = parts
         if (module, name) in self._allowed and tag == "allowed":
             return _rebuilt(self._allowed[module, name], **fields)
-        if not private.is_listed(self, module, name.rpartition(".")[2]):
+        if tag != "class" and not private.is_listed(self, module, name.rpartition(".")[2]):
             return classes.as_data(fields)  # as LangGraph does in its strict mode
-        kind = classes.find(module, name) if tag == "instance" else None
+        kind = classes.find(module, name) if tag != "allowed" else None
         if not classes.is_data(kind):
-            raise _refusal(module, name, is_gone=tag == "instance" and kind is None)
+            raise _refusal(module, name, is_gone=tag != "allowed" and kind is None)
         try:
-            return classes.build(kind, fields)
+            return kind if tag == "class" else classes.build(kind, fields)
         except Exception as error:
             raise UnreadableError(
                 f"a stored {module}.{name} does not fit that class any more "
@@ -149,7 +152,7 @@ class Through(exact.Objects):
 
     def take_apart(self, value: Any) -> list[Any]:
         has_fields = classes.is_data(type(value)) and not isinstance(value, Enum)
-        fields = exact.fields_apart(classes.fields_of(value), self) if has_fields else None
+        fields = exact.fields_apart(classes.fields_of(value), self, value) if has_fields else None
         try:
             type_, data = self._serde.dumps_typed(value)
             back = self._load(type_, data)
@@ -281,12 +284,12 @@ def _reduced(value: Any) -> dict[str, Any]:
     """The arguments of `_rebuilt`."""
     try:
         make, arguments, *rest = value.__reduce_ex__(4)
-    except (TypeError, ValueError):
-        raise exact.RefusedError(value, "cannot be copied") from None
+    except Exception:
+        raise exact.RefusedError(value, "cannot be serialized") from None
     state, items, pairs = [*rest, None, None, None][:3]
     is_new = make is copyreg.__newobj__ and arguments[0] is type(value)  # type: ignore[attr-defined]
     if not (is_new or make is type(value)):
-        raise exact.RefusedError(value, "is built by a function, and not by its class")
+        raise exact.RefusedError(value, "cannot be serialized, as its class does not build it")
     return {
         "is_new": is_new,
         "arguments": arguments[1:] if is_new else arguments,

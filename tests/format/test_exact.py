@@ -5,10 +5,12 @@ import collections
 import dataclasses
 import datetime as dt
 import enum
+import functools
 import ipaddress
 import pathlib
 import re
 import sys
+import threading
 import types
 import uuid
 import zoneinfo
@@ -26,6 +28,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.documents import Document
 from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.prompts import ChatPromptTemplate
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
@@ -76,6 +79,21 @@ class Text(str):
     pass
 
 
+class Odd(enum.Enum):
+    UNEQUAL = float("nan")
+    NO_DATA = object()
+
+
+@dataclasses.dataclass
+class Tagged(Generic[T]):
+    content: T
+
+
+@dataclasses.dataclass
+class Queue(collections.deque):
+    name: str = ""
+
+
 VALUES = [
     (1, (2, [3, {4}])),
     {(1, 2): frozenset({(3,)}), 5: None},
@@ -92,7 +110,8 @@ VALUES = [
     [dt.time(1, tzinfo=dt.timezone(dt.timedelta(hours=1), "CET")), dt.date(2026, 1, 2)],
     [uuid.UUID(int=1), pathlib.PurePosixPath("a/b"), re.compile("a", re.I)],
     ipaddress.ip_network("10.0.0.0/8"),
-    [np.arange(6).reshape(2, 3).T, np.float64(1.5)],
+    [np.arange(6).reshape(2, 3).T, np.float64(1.5), np.str_("")],
+    [*Odd, Tagged[int](1), Dog, ChatPromptTemplate([("user", "{question}")])],
     [Colour.RED, Animal.Size.SMALL, Point((1,)), Order({1: (2,)})],
     Box[Animal](content=Dog(born="2026-01-01T00:00:00+02:00")),
     Box.model_construct(),
@@ -152,12 +171,46 @@ def test_any_nesting_comes_back(value):
 
 
 @pytest.mark.parametrize(
-    "part", [Money(1), Text("a"), ValueError("a"), collections.defaultdict(lambda: 1), len]
+    "part", [Money(1), Text("a"), ValueError("a"), collections.defaultdict(lambda: 1), len, Queue()]
 )
 def test_what_would_change_is_refused_by_its_path(part):
-    path = re.escape(f'["rows"][1].lines, of type {type(part).__name__}')
+    path = re.escape(f'state["value"]["rows"][1].lines, of type {type(part).__name__}')
     with pytest.raises(TypeError, match=path):
         stored(InMemoryCheckpointer(), {"rows": [0, Order(part)]})
+
+
+def test_attributes_beside_the_fields_come_back():
+    @dataclasses.dataclass(slots=True)
+    class Line:
+        count: int
+
+    class Noted(Line):
+        __slots__ = ("note",)
+
+    class Labelled(Point):
+        pass
+
+    given = [Noted(1), Labelled(1)]
+    for one in given:
+        one.note = (1, 2)
+    found = stored(InMemoryCheckpointer(), given)
+    assert (found, [one.note for one in found]) == (given, [(1, 2)] * 2)
+
+
+def test_a_cached_property_is_kept_if_it_can_be_and_else_is_made_again():
+    class Job(pydantic.BaseModel):
+        id = functools.cached_property(lambda _: uuid.uuid4())
+        lock = functools.cached_property(lambda _: threading.Lock())
+
+    job = Job()
+    id, lock = job.id, job.lock
+    found = stored(InMemoryCheckpointer(), job)
+    assert (found.id, type(found.lock)) == (id, type(lock))
+
+
+def test_allow_is_not_proposed_where_it_would_not_help():
+    with pytest.raises(TypeError, match=r"cannot be serialized$"):
+        stored(InMemoryCheckpointer(), threading.Lock())
 
 
 def test_another_class_is_allowed_as_the_error_says():
