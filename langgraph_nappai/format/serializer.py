@@ -46,6 +46,13 @@ _UNCHOSEN = [
 ]
 
 
+class Unbuilt:
+    """An object as LangGraph's serializer wrote it, to be stored again without its class."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
 class ExactSerializer(JsonPlusSerializer, exact.Objects):
     """The default `serde`. A value comes back exactly as it was, or is refused by its path.
 
@@ -94,6 +101,8 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
         if classes.is_data(kind):
             fields = exact.fields_apart(classes.fields_of(value), self, value)
             return ["instance", *classes.name_of(kind), fields]
+        if kind is Unbuilt:
+            return ["object", None, "msgpack", value.data, None]
         if classes.is_data(value):
             return ["class", *classes.name_of(value), {}]
         reduced = _reduced(value)
@@ -123,15 +132,7 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
 
     def _load_objects(self, body: bytes) -> Any:
         """LangGraph builds them, once each class that they name has been checked."""
-        named: set[tuple[str, str]] = set()
-
-        def note(code: int, data: bytes) -> None:
-            parts = ormsgpack.unpackb(data, ext_hook=note, option=ormsgpack.OPT_NON_STR_KEYS)
-            if code <= jsonplus.EXT_PYDANTIC_V2:
-                named.add((parts[0], parts[1]))
-
-        ormsgpack.unpackb(body, ext_hook=note, option=ormsgpack.OPT_NON_STR_KEYS)
-        allowed = [name for name in named - private.SAFE_TYPES if self._may_call(*name)]
+        allowed = [name for name in named_classes(body) if self._may_call(*name)]
         return JsonPlusSerializer(allowed_msgpack_modules=allowed).loads_typed(("msgpack", body))
 
     def _may_call(self, module: str, name: str) -> bool:
@@ -250,6 +251,19 @@ def load_whole(serde: SerializerProtocol, serialized: Serialized) -> Any:
         return load(inner, (type_, data))
     except (ValueError, NotImplementedError) as error:
         raise WrongKeyError("this data was stored with another key or serializer") from error
+
+
+def named_classes(body: bytes) -> set[tuple[str, str]]:
+    """Those that LangGraph's serializer would call to load this, but for its safe ones."""
+    named: set[tuple[str, str]] = set()
+
+    def note(code: int, data: bytes) -> None:
+        parts = ormsgpack.unpackb(data, ext_hook=note, option=ormsgpack.OPT_NON_STR_KEYS)
+        if code <= jsonplus.EXT_PYDANTIC_V2:
+            named.add((parts[0], parts[1]))
+
+    ormsgpack.unpackb(body, ext_hook=note, option=ormsgpack.OPT_NON_STR_KEYS)
+    return named - private.SAFE_TYPES
 
 
 def pack_tree(value: Any, objects: exact.Objects) -> bytes:

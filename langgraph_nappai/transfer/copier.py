@@ -60,7 +60,7 @@ def _copy_threads(
         progress: Called after each thread with its id, the number done and the total.
     """
     _check(source, target, progress)
-    origin = source if isinstance(source, Checkpointer) else reader_of(source)
+    origin = source if isinstance(source, Checkpointer) else reader_of(source, target.serde)
     if isinstance(origin, SaverReader):
         yield from origin.check()
     if thread_ids is None:

@@ -32,6 +32,7 @@ from langgraph_nappai.transfer.savers import SaverReader
 # An attempt is stamped this many microseconds after its checkpoint. That is before anything a
 # subgraph stored, so the subgraph decides whether its caller's interrupt is still open.
 _RETRIED, _PAUSED, _ENDED = 1, 2, 3
+_AS_CALL = "~~"  # in a path, gives the depth of a `@task`
 
 
 class _Task(NamedTuple):
@@ -112,10 +113,28 @@ def _tasks(
     for task_id, channel, value in found.pending_writes or ():
         by_task.setdefault(str(task_id), []).append((channel, value))
     # Where a path is not known, a number keeps the tasks in their order.
+    calls = _failed_calls(found.checkpoint, by_task)
+    numbers = {id: f"{n:08d}{_AS_CALL if id in calls else ''}" for n, id in enumerate(by_task)}
     return [
-        _task(codec, place, task_id, paths.get(task_id) or f"{number:08d}", writes)
-        for number, (task_id, writes) in enumerate(by_task.items())
+        _task(codec, place, task_id, paths.get(task_id) or numbers[task_id], writes)
+        for task_id, writes in by_task.items()
     ]
+
+
+def _failed_calls(checkpoint: Checkpoint, by_task: dict[str, list[tuple[str, Any]]]) -> list[str]:
+    """Without paths: where one node runs, any other task that failed is a `@task` of that node."""
+    values = checkpoint["channel_values"]
+    shows_all_nodes = (
+        checkpoint["v"] >= private.CHECKPOINT_VERSION or private.INPUT_CHANNEL in values
+    )
+    if not shows_all_nodes or len([*private.due_nodes(values)]) != 1:
+        return []
+    written = {id: dict(writes) for id, writes in by_task.items()}
+    errors = {id: repr(one[ERROR]) for id, one in written.items() if ERROR in one}
+    if any(INTERRUPT in one and one.keys() <= {INTERRUPT, RESUME} for one in written.values()):
+        return [*errors]  # the node caught them, and went on to ask
+    first = {error: id for id, error in reversed(errors.items())}
+    return [id for id, error in errors.items() if id != first[error]]
 
 
 def _task(codec: Codec, place: Place, id: str, path: str, writes: list[tuple[str, Any]]) -> _Task:

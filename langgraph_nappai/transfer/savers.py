@@ -14,23 +14,26 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.core import private
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import DONE, Steps, Wait, ready
 from langgraph_nappai.format.records import Place
+from langgraph_nappai.transfer.absent_classes import keeping_them
 
 T = TypeVar("T")
 Rows = list[tuple[Any, ...]]
 
 
-def reader_of(saver: BaseCheckpointSaver[Any]) -> SaverReader:
+def reader_of(saver: BaseCheckpointSaver[Any], target: SerializerProtocol) -> SaverReader:
     if isinstance(saver, InMemorySaver):
-        return _RamReader(saver)
+        return _RamReader(keeping_them(saver, target))
     # By name, as their packages need not be installed.
     for kind in type(saver).__mro__:
         if kind.__module__.startswith("langgraph.checkpoint.") and kind.__name__ in _SQL_READERS:
-            return _SQL_READERS[kind.__name__](saver, kind.__name__.startswith("Async"))
+            is_async = kind.__name__.startswith("Async")
+            return _SQL_READERS[kind.__name__](keeping_them(saver, target), is_async)
     return SaverReader(saver)
 
 

@@ -2,13 +2,26 @@
 
 import gzip
 import sqlite3
-from contextlib import closing
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.types import Command
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Send, interrupt
 
-from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer, StorageError, copy_threads
+from langgraph_nappai import (
+    ExactSerializer,
+    InMemoryChatMemory,
+    InMemoryCheckpointer,
+    StorageError,
+    copy_threads,
+)
 from langgraph_nappai.cli import main
 from tests.support.graphs import echo_graph, said, say, thread
 from tests.transfer.old_langgraph.graphs import FILE, PAUSES, QUESTIONS, build
@@ -85,3 +98,61 @@ def test_changing_the_class_and_keeping_the_path_hides_no_chat(on_sqlite, target
         saver.delete_thread("t")
     assert said(echo_graph(ours)) == []
     assert b"private-words" not in on_sqlite.contents()
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_failed_task_counts_as_it_does_here_though_its_path_was_not_stored(is_caught):
+    outage = [ValueError("down")]
+
+    @task
+    def pay():
+        if outage:
+            raise outage[0]
+
+    def flow(_):
+        with suppress(*[ValueError] * is_caught):
+            pay().result()
+        return interrupt("may I?")
+
+    with SqliteSaver.from_conn_string(":memory:") as old:
+        with suppress(ValueError):
+            entrypoint(old)(flow).invoke(1, thread())
+        with suppress(sqlite3.OperationalError):  # older releases have no such column
+            old.conn.execute("UPDATE writes SET task_path = ''")
+        copy_threads(old, saver := InMemoryCheckpointer())
+    found = saver.get_thread("t")
+    expected = ("interrupted", []) if is_caught else ("error", ["ValueError('down')"])
+    assert (found.status, found.errors) == expected
+    outage.clear()
+    entrypoint(saver)(flow).invoke(None, thread())
+    found = saver.get_thread("t")
+    assert (found.status, found.errors, len(found.interrupts)) == ("interrupted", [], 1)
+    assert entrypoint(saver)(flow).invoke(Command(resume="yes"), thread()) == "yes"
+
+
+@dataclass
+class Order:
+    number: int
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_an_import_keeps_the_objects_whose_classes_it_lacks(monkeypatch, has_key):
+    builder = StateGraph(TypedDict("State", {"orders": Any, "paid": Any}))
+    builder.add_node("pay", lambda order: {"paid": (order, interrupt(order))})
+    builder.add_conditional_edges(START, lambda state: [Send("pay", state["orders"][0])])
+    serde = JsonPlusSerializer(allowed_msgpack_modules=[Order])
+    if has_key:
+        serde = EncryptedSerializer.from_pycryptodome_aes(serde, key=b"k" * 16)
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as db:
+        old, saver = SqliteSaver(db, serde=serde), InMemoryCheckpointer(ExactSerializer())
+        builder.compile(old).invoke({"orders": [Order(1)]}, thread())
+        with monkeypatch.context() as patch:
+            patch.delattr(sys.modules[__name__], "Order")
+            patch.setattr("langgraph_nappai.format.classes._stored", {})
+            assert copy_threads(old, saver).copied == ["t"]
+            refused = copy_threads(old, InMemoryCheckpointer(JsonPlusSerializer()))
+    assert f"{__name__}.Order" in refused.failed["t"]
+    [question] = saver.get_thread("t").interrupts
+    assert question.value == Order(1)
+    found = builder.compile(saver).invoke(Command(resume={question.id: "yes"}), thread())
+    assert found == {"orders": [Order(1)], "paid": (Order(1), "yes")}
