@@ -8,6 +8,7 @@ from typing import Any
 
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import MissingStateError, NappaiError
 from langgraph_nappai.core.private import running_config
 from langgraph_nappai.core.steps import (
@@ -18,7 +19,7 @@ from langgraph_nappai.core.steps import (
 )
 from langgraph_nappai.saver import Saver
 from langgraph_nappai.states import results
-from langgraph_nappai.states.encoding import SavedState
+from langgraph_nappai.states.encoding import Origin, SavedState
 from langgraph_nappai.states.results import OperationStatus, StateResult
 
 logger = logging.getLogger("langgraph_nappai")
@@ -50,7 +51,7 @@ class NamedStates(Saver):
 
         def make(saves: int) -> SavedState:
             stored.update(make_metadata(saves + 1))
-            return backend.state_form.of(self.serde, saves + 1, state, stored)
+            return backend.state_form.of(self.serde, saves + 1, state, stored, Origin(now(), False))
 
         def save() -> Steps[StateResult]:
             yield from self._write_state(owner, name, make)

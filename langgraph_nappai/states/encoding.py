@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from datetime import datetime
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import ormsgpack
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -26,7 +27,12 @@ from langgraph_nappai.format.serializer import (
 )
 
 T = TypeVar("T")
-_PAIR = b"\x92"  # begins a MessagePack list of two
+_TRIPLE = b"\x93"  # begins a MessagePack list of three
+
+
+class Origin(NamedTuple):
+    stamp: int  # microseconds; when it was saved
+    is_copy: bool  # `copy_threads` brought it
 
 
 @dataclass(frozen=True)
@@ -35,36 +41,42 @@ class SavedState(ABC):
 
     @classmethod
     @abstractmethod
-    def of(cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any) -> Self: ...
+    def of(
+        cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any, origin: Origin
+    ) -> Self: ...
 
     @abstractmethod
     def open(self, serde: SerializerProtocol) -> tuple[Any, dict[str, Any]]:
         """A new copy of the state and of its metadata."""
 
     @abstractmethod
-    def saved_at(self, serde: SerializerProtocol) -> str:
+    def origin(self, serde: SerializerProtocol) -> Origin:
         """This needs none of the state's classes."""
 
-    def converted(
+    def copied(
         self, old: SerializerProtocol, form: type[SavedState], new: SerializerProtocol
     ) -> SavedState:
-        return form.of(new, self.saves, *self.open(old))
+        state, metadata = self.open(old)
+        return form.of(new, self.saves, state, metadata, Origin(self.origin(old).stamp, True))
 
 
 @dataclass(frozen=True)
 class CopiedState(SavedState):
     state: Any
     metadata: dict[str, Any]
+    _origin: Origin
 
     @classmethod
-    def of(cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any) -> Self:
-        return cls(saves, _copied(state, "state"), _copied(metadata, "metadata"))
+    def of(
+        cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any, origin: Origin
+    ) -> Self:
+        return cls(saves, _copied(state, "state"), _copied(metadata, "metadata"), origin)
 
     def open(self, serde: SerializerProtocol) -> tuple[Any, dict[str, Any]]:
         return _copied(self.state, "state"), _copied(self.metadata, "metadata")
 
-    def saved_at(self, serde: SerializerProtocol) -> str:
-        return str(self.metadata["last_updated"])
+    def origin(self, serde: SerializerProtocol) -> Origin:
+        return self._origin
 
 
 @dataclass(frozen=True)
@@ -73,11 +85,13 @@ class SerializedState(SavedState):
     data: bytes
 
     @classmethod
-    def of(cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any) -> Self:
+    def of(
+        cls, serde: SerializerProtocol, saves: int, state: Any, metadata: Any, origin: Origin
+    ) -> Self:
         objects = _objects(serde)
-        trees = [_tree(state, "state", objects), _tree(metadata, "metadata", objects)]
+        trees = _tree(state, "state", objects) + _tree(metadata, "metadata", objects)
         try:
-            type_, data = dump_whole(serde, _PAIR + b"".join(trees))
+            type_, data = dump_whole(serde, _head(origin) + trees)
         except Exception as error:
             raise NamedStateError(f"it cannot be serialized: {error}") from None
         if "pickle" in type_:
@@ -89,7 +103,7 @@ class SerializedState(SavedState):
     def open(self, serde: SerializerProtocol) -> tuple[Any, dict[str, Any]]:
         objects = _objects(serde)
         try:
-            state, metadata = ormsgpack.unpackb(self._trees(serde))
+            *_, state, metadata = ormsgpack.unpackb(self._plain(serde))
             return exact.put_together(state, objects), exact.put_together(metadata, objects)
         except NappaiError:
             raise
@@ -97,21 +111,32 @@ class SerializedState(SavedState):
             cause = type(error).__name__
             raise NamedStateError(f"this serializer cannot read it ({cause})") from error
 
-    def saved_at(self, serde: SerializerProtocol) -> str:
-        _, tree = ormsgpack.unpackb(self._trees(serde))
-        return str(exact.put_together(tree, _objects(serde))["last_updated"])
+    def origin(self, serde: SerializerProtocol) -> Origin:
+        *noted, _, metadata = ormsgpack.unpackb(self._plain(serde))
+        if noted:
+            return Origin(*noted[0])
+        text = exact.put_together(metadata, _objects(serde))["last_updated"]  # in format 1
+        return Origin(int(datetime.fromisoformat(text).timestamp()) * 10**6, False)
 
-    def converted(
+    def copied(
         self, old: SerializerProtocol, form: type[SavedState], new: SerializerProtocol
     ) -> SavedState:
-        if form is SerializedState and reads_same_bytes(old, new):
-            return SerializedState(self.saves, *dump_whole(new, self._trees(old)))
-        return super().converted(old, form, new)
+        if not (form is SerializedState and reads_same_bytes(old, new)):
+            return super().copied(old, form, new)
+        plain, origin = self._plain(old), self.origin(old)
+        trees = plain[len(_head(origin)) if plain.startswith(_TRIPLE) else 1 :]
+        head = _head(Origin(origin.stamp, True))
+        return SerializedState(self.saves, *dump_whole(new, head + trees))
 
-    def _trees(self, serde: SerializerProtocol) -> Any:
+    def _plain(self, serde: SerializerProtocol) -> Any:
         if "pickle" in self.kind:
             raise NamedStateError("a named state is never unpickled")
         return load_whole(serde, (self.kind, self.data))
+
+
+def _head(origin: Origin) -> bytes:
+    """What comes before the two trees."""
+    return _TRIPLE + ormsgpack.packb([*origin])
 
 
 def _objects(serde: SerializerProtocol) -> exact.Objects:

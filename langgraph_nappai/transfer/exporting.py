@@ -11,6 +11,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, Check
 from langgraph_nappai.checkpoint import reading, retention, transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core.clock import time_of
 from langgraph_nappai.core.errors import DivergedError, NappaiError
 from langgraph_nappai.core.steps import Steps, retrying
 from langgraph_nappai.format.codec import Codec
@@ -32,9 +33,11 @@ class Export:
         config: Any = {"configurable": {"thread_id": self._id, "checkpoint_ns": ROOT}}
         own = yield from either(lambda: target.get_tuple(config), lambda: target.aget_tuple(config))
         ids = [entry.id for entry in survey[ROOT] if entry.record]
-        if own and own.checkpoint["id"] not in ids and own.checkpoint["id"] > min(ids):
+        if own and own.checkpoint["id"] not in ids:
+            if time_of(own.checkpoint["id"]) < thread.header.born:
+                raise DivergedError  # it is of an earlier use of the id, perhaps by another user
             ours = reading.config_of(self._id, ROOT, thread.latest.id)
-            if not (
+            if own.checkpoint["id"] > min(ids) and not (
                 yield from either(lambda: target.get_tuple(ours), lambda: target.aget_tuple(ours))
             ):
                 raise DivergedError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from langgraph_nappai.checkpointer import Checkpointer
+from langgraph_nappai.core.clock import now, ticks_at
 from langgraph_nappai.core.errors import damaged
 from langgraph_nappai.core.steps import DONE, Steps
 from langgraph_nappai.format.serializer import DEFAULT
@@ -41,8 +42,13 @@ class TranscriptCopy:
         self.shares_rows = False
         self._change = Change()
         self._identities: tuple[str, str] | None = None
-        self.exists = False  # in the source
-        self.has_moved_on = self.was_cleared = False  # in the target
+        self.began = self.ended = 0  # the times of the source's first and last rows
+        self.surplus = 0  # that of the target's last row which the source lacks, if not by expiry
+        self.was_cleared = False  # in the target
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.ended)
 
     @property
     def is_due(self) -> bool:
@@ -57,15 +63,17 @@ class TranscriptCopy:
         self._identities = (yield from old.identity()), (yield from new.identity(not own_rows))
         if any(row.body == DAMAGED for row in (*rows, *marks)):
             raise damaged("a row of its transcript fails its checksum")
-        self.exists = bool(rows)
+        self.began, self.ended = (_time(rows[-1]), _time(rows[0])) if rows else (0, 0)
         self.was_cleared = bool(rows and latest and not own_rows)
         known = {row.id for row in rows}
-        # Rows older than all of the source's have only expired there.
-        self.has_moved_on = bool(rows) and any(
-            row.id not in known and row.id.time > rows[-1].id.time for row in own_rows
-        )
         present = {row.id for row in own_rows}
         self.shares_rows = not known.isdisjoint(present)
+        # A clear takes all rows, so the target's older ones have expired if the two share any.
+        expired = self.began
+        if not self.shares_rows:
+            expired = min(self.began or now(), now() - int(old.ttl * 10**6)) if old.ttl else 0
+        others = (_time(row) for row in own_rows if row.id not in known)
+        self.surplus = max((time for time in others if time > expired), default=0)
         rows, marks = (
             _lacking(some, [row for row in own if row.id not in new.under_other_keys], latest)
             for some, own in ((rows, own_rows), (marks, own_marks))
@@ -82,6 +90,10 @@ class TranscriptCopy:
         if self._identities and memory == self._identities[0]:
             return f"{self._identities[1]} {position}\t"
         return None
+
+
+def _time(row: Row) -> int:
+    return (row.id.time - ticks_at(0)) // 10
 
 
 def _lacking(rows: list[Row], own: list[Row], latest: int) -> list[Row]:

@@ -76,3 +76,12 @@ def test_a_thread_goes_to_and_fro_and_is_named_once_it_has_gone_on_in_both(their
         report = copy_threads(source, target)
         assert report.skipped == report.diverged == ["t"]
         assert said(echo_graph(target))[-2] == type(target).__name__
+
+
+def test_an_id_that_was_erased_and_used_again_is_not_joined_to_its_old_history(theirs):
+    say(echo_graph(ours := InMemoryCheckpointer()), "ana")
+    copy_threads(ours, theirs)
+    ours.delete_thread("t")
+    say(echo_graph(ours), "bo")
+    assert copy_threads(ours, theirs).diverged == ["t"]
+    assert said(echo_graph(theirs)) == ["ana", "re: ana"]
