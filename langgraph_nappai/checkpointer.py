@@ -14,7 +14,7 @@ from langgraph_nappai.checkpoint.backend import Backend, Thread, ThreadSearch
 from langgraph_nappai.checkpoint.metadata import MetadataRules, labels_of, metadata_of, scope_of
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT, Turn
-from langgraph_nappai.core import inputs
+from langgraph_nappai.core import inputs, private
 from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import (
@@ -233,7 +233,9 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
 
         keys = yield from threads.backend.indexed_keys()
         names = yield from inbox.all_thread_ids(turns, include_expired=True)
-        found = yield from together(turns.during(name, "write", enter, None) for name in names)
+        # Nodes of two runs would wait for each other's thread for ever.
+        timeout = turns.write_timeout if private.is_in_runnable() else None
+        found = yield from together(turns.during(name, "write", enter, timeout) for name in names)
         yield from threads.backend.mark_indexed(keys)
         return sum(found)
 
@@ -256,8 +258,10 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
         turn = self._turn_to_lock(thread_id)
         try:
             yield run(self._lock(turn, timeout))
-        finally:
-            run(self.threads.turns.give_up(turn))
+        except BaseException as error:
+            run(self.threads.turns.give_up_after(turn, error))
+            raise
+        run(self.threads.turns.give_up(turn))
 
     @asynccontextmanager
     async def alock(
@@ -269,8 +273,10 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
         turn = self._turn_to_lock(thread_id)
         try:
             yield await arun(self._lock(turn, timeout))
-        finally:
-            await arun(self.threads.turns.give_up(turn))
+        except BaseException as error:
+            await arun(self.threads.turns.give_up_after(turn, error))
+            raise
+        await arun(self.threads.turns.give_up(turn))
 
     def _turn_to_lock(self, thread_id: inputs.Id) -> Turn:
         return Turn(self.threads.turns, inputs.identifier(thread_id, "thread_id"), "lock")

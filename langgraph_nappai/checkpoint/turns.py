@@ -21,7 +21,16 @@ from langgraph_nappai.checkpoint.backend import LONG, Backend, Purpose, Thread
 from langgraph_nappai.core import private
 from langgraph_nappai.core.concurrency import KeyedLock, after_fork
 from langgraph_nappai.core.errors import NappaiError, ThreadBusyError, deleted
-from langgraph_nappai.core.steps import Steps, in_thread, is_blocking, run, sleep, together
+from langgraph_nappai.core.steps import (
+    DONE,
+    Steps,
+    followed_by,
+    in_thread,
+    is_blocking,
+    run,
+    sleep,
+    together,
+)
 
 logger = logging.getLogger("langgraph_nappai")
 
@@ -59,6 +68,8 @@ class Turn:
         if not (self.is_open and self.is_taken):
             return False
         if self.purpose == "lock":
+            if purpose == "erase" and self.hold.error:  # or its holder would never be told
+                return False
             outer = self.parent if self.parent and self.parent.is_long else None
             return purpose != "lock" and (outer is None or outer.lets_in(purpose, inside))
         return self.is_long and self in inside and purpose != "erase"
@@ -139,7 +150,9 @@ class Turns:
         try:
             ahead = yield from self._queue(turn, timeout, gives_way)
             if turn.parent and turn.purpose != "erase":
-                turn.hold = turn.parent.hold
+                with self._guard:
+                    turn.hold.check()  # a delete may have passed it just now
+                    turn.hold = turn.parent.hold
                 yield from turn.hold.confirm()
                 first_stamp: int | None = turn.hold.thread.header.stamp
             else:
@@ -154,11 +167,19 @@ class Turns:
             ) from None
         turn.arrived_at = (first_stamp if ahead is None else ahead) or 0
         turn.is_taken = True
-        if turn.parent and turn.purpose == "erase":  # the lock goes on, with the new hold
-            old, turn.parent.hold = turn.parent.hold, turn.hold
-            turn.hold.purpose = "lock"
-            with suppress(NappaiError):
-                yield from old.release()
+        if turn.parent and turn.purpose == "erase":
+            yield from self._hand_to_lock(turn, turn.parent)
+
+    def _hand_to_lock(self, erase: Turn, lock: Turn) -> Steps[None]:
+        """A lock outlasts a delete by its own checkpointer, as it goes on with that one's hold."""
+        with self._guard:
+            if lock not in self._holders(erase.thread_id):  # another delete has passed it
+                return
+            old, lock.hold = lock.hold, erase.hold
+            erase.hold.purpose = "lock"
+            old.lose(deleted(erase.thread_id))
+        with suppress(NappaiError):
+            yield from old.release()
 
     def give_up(self, turn: Turn) -> Steps[None]:
         """End a turn. This raises if what it added may not count."""
@@ -167,16 +188,8 @@ class Turns:
                 return
             turn.is_open = turn.is_long = False
             is_shared = turn.parent is not None or turn.users > 1
-        try:
-            if is_shared and turn.is_taken:
-                yield from turn.hold.confirm()
-        except Exception:
-            yield from self._leave(turn)
-            raise
-        except BaseException:
-            in_thread(lambda: run(self._leave(turn)))
-            raise
-        yield from self._leave(turn)
+        confirming = turn.hold.confirm if is_shared and turn.is_taken else lambda: DONE
+        yield from followed_by(confirming, self._leave(turn))
 
     def give_up_after(self, turn: Turn, error: BaseException) -> Steps[None]:
         """End a turn without hiding `error`. A caller that was cancelled cannot wait for that."""
@@ -195,30 +208,44 @@ class Turns:
             turn.parent = self._host(turn)
             if turn.parent:
                 turn.parent.users += 1
-        key = turn.parent or turn.thread_id
-        ahead = self._queues.owners(key)
-        if gives_way and any(other.is_long for other in ahead):
-            raise TimeoutError
-        hold = ahead[0].hold if ahead else None
+            key = turn.parent or turn.thread_id
+            holders = self._holders(key)
+            if not holders:
+                waiting, hold = self._queues.enter(key, turn, timeout), None
+            elif turn.purpose == "erase":
+                waiting, hold = self._pass(turn, holders, timeout), None
+            elif gives_way and any(one.is_long for one in (*holders, *self._queues.owners(key))):
+                raise TimeoutError
+            else:
+                waiting, hold = self._queues.enter(key, turn, timeout), holders[0].hold
         stamp = hold.thread.header.stamp if hold and hold.first_stamp is not None else None
-        is_erase = turn.purpose == "erase"
-        waiting = self._queues.enter(key, turn, timeout, goes_next=is_erase)
-        if is_erase and ahead and ahead[0].is_long:  # a delete waits for no run
-            if ahead[0].is_taken:
-                ahead[0].hold.lose(deleted(turn.thread_id))
-            self._queues.leave(key, ahead[0])
         yield from waiting
         return hold.first_stamp if hold and stamp is None else stamp  # it had yet to read
 
+    def _pass(self, erase: Turn, holders: list[Turn], timeout: float | None) -> Steps[None]:
+        """A delete waits for no run."""
+        key, first = erase.parent or erase.thread_id, holders[0]
+        if not (first.is_taken or erase.parent or first.purpose == "erase"):
+            return DONE  # the first waits for another process, and keeps its place
+        waiting = self._queues.enter(key, erase, timeout, goes_next=True)
+        if any(one.is_long for one in holders):
+            first.hold.lose(deleted(erase.thread_id))
+            self._queues.leave(key, first)
+        return waiting
+
+    def _holders(self, key: str | Turn) -> list[Turn]:
+        """The first in a queue, then the turn that uses its hold, and so on."""
+        found = []
+        while owners := self._queues.owners(key):
+            key = owners[0]
+            found.append(key)
+        return found
+
     def _host(self, turn: Turn) -> Turn | None:
         """The innermost turn that lets this one in."""
-        host, holders = None, self._queues.owners(turn.thread_id)
+        holders = self._holders(turn.thread_id)
         inside = (*streaming.get(), *private.running_config().get(RUNS_KEY, ())) if holders else ()
-        while holders:
-            if holders[0].lets_in(turn.purpose, inside):
-                host = holders[0]
-            holders = self._queues.owners(holders[0])
-        return host
+        return next((one for one in reversed(holders) if one.lets_in(turn.purpose, inside)), None)
 
     def _leave(self, turn: Turn) -> Steps[None]:
         with self._guard:
@@ -226,14 +253,15 @@ class Turns:
             if turn.users:
                 return
         parent = turn.parent
-        is_borrowed = parent is not None and (turn.purpose != "erase" or turn.is_taken)
-        try:
-            if not is_borrowed:
-                yield from turn.hold.release()
-        finally:
-            self._queues.leave(parent or turn.thread_id, turn)
-        if parent:
-            yield from self._leave(parent)
+        if not (parent and parent.hold is turn.hold):
+            yield from followed_by(turn.hold.release, self._make_way(turn))
+        else:
+            yield from self._make_way(turn)
+
+    def _make_way(self, turn: Turn) -> Steps[None]:
+        self._queues.leave(turn.parent or turn.thread_id, turn)
+        if turn.parent:
+            yield from self._leave(turn.parent)
 
 
 def _commit_quietly(turn: Turn) -> Steps[None]:

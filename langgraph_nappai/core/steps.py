@@ -211,6 +211,19 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
     return future
 
 
+def followed_by(operation: Callable[[], Steps[None]], cleanup: Steps[None]) -> Steps[None]:
+    """As `try` and `finally`, but a caller that was cancelled does not wait for the `cleanup`."""
+    try:
+        yield from operation()
+    except Exception:
+        yield from cleanup
+        raise
+    except BaseException:
+        in_thread(lambda: run(cleanup))
+        raise
+    yield from cleanup
+
+
 def together(operations: Iterable[Steps[Any]], width: int = 16) -> Steps[list[Any]]:
     """Run operations side by side, `width` at a time, and return their results in order.
 

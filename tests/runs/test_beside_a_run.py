@@ -1,5 +1,6 @@
 """What the calls that are not runs get while a run has the thread."""
 
+import contextlib
 import threading
 import time
 import uuid
@@ -19,6 +20,7 @@ from tests.runs.support import (
     PATIENCE,
     Caller,
     in_a_row,
+    message,
     refuse_rows,
     start,
     still_waits,
@@ -256,3 +258,51 @@ def test_a_prune_that_waits_for_one_thread_holds_no_other(make_peers, gate, is_a
             assert not pruning.done()
     pruning.result(PATIENCE)
     assert len(list(other.list(thread()))) == 1
+
+
+def test_a_delete_passes_a_prune_that_waits_for_another_workers_run(make_worker, gate):
+    saver, other = make_worker(), make_worker()
+    with gate.holding(say, echo_graph(other, during=gate), "slow") as running:
+        pruning = start(saver.prune, ["t"])
+        assert still_waits(pruning)
+        start(saver.delete_thread, "t").result(PATIENCE / 2)
+    assert isinstance(running.exception(), ThreadDeletedError)
+    assert saver.get_thread("t") is None
+
+
+def test_a_run_that_a_delete_has_passed_still_lets_its_nodes_in(make_worker, gate):
+    saver, other = make_worker(busy_timeout=PATIENCE), make_worker()
+    graph = echo_graph(saver, during=lambda: saver.prune(["t"]))
+    with gate.holding(say, echo_graph(other, during=gate), "slow"):
+        waiting = Caller(False).queue(graph, message("next"))
+        saver.delete_thread("t")
+        assert texts(waiting.result(PATIENCE / 2)["messages"]) == turns("next")
+
+
+def test_a_delete_does_not_wait_for_a_run_that_outlasts_its_lock(saver, gate):
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(saver.lock("t"))
+        with gate.holding(say, echo_graph(saver, during=gate), "slow") as running:
+            lock.close()
+            start(saver.delete_thread, "t").result(PATIENCE / 2)
+    assert isinstance(running.exception(), ThreadDeletedError)
+    assert texts(say(echo_graph(saver), "hi")["messages"]) == turns("hi")
+
+
+def test_a_lock_that_deletes_its_thread_is_given_up_after_the_run_that_it_ended(saver, gate):
+    with saver.lock("t"), gate.holding(say, echo_graph(saver, during=gate), "slow") as running:
+        saver.delete_thread("t")
+        saver.delete_thread("t")
+    assert isinstance(running.exception(), ThreadDeletedError)
+    with saver.lock("t", timeout=PATIENCE / 2) as now:
+        assert now is None
+
+
+def test_a_lock_that_another_worker_has_deleted_does_not_hide_its_blocks_error(make_worker):
+    def block():
+        with make_worker().lock("t"):
+            make_worker().delete_thread("t")
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        block()

@@ -176,7 +176,7 @@ def test_no_call_hangs_and_no_turn_is_lost(make_saver, make_peers, has_history, 
     running = [start(run_blocking, caller) for caller in callers[:3]]
     running.append(start(asyncio.run, run_async(callers[3:])))
     for one in running:
-        one.result(240)
+        one.result(120)
 
     assert max(world.paid.values(), default=1) == 1
     saver, graph = world.peers[0], world.graphs[0]

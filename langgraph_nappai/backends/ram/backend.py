@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from langgraph_nappai.checkpoint.backend import (
     LAST_ID,
+    LONG,
     Backend,
     Entries,
     Hold,
@@ -79,7 +80,7 @@ class RamHold(Hold):
         while True:
             with backend.guard:
                 holder = backend.holds.get(self._id)
-                if holder and self.purpose == "erase":
+                if holder and self.purpose == "erase" and holder.purpose in LONG:
                     holder.lose(deleted(self._id))
                 if holder is None or holder.error:
                     self.thread = backend.thread(self._id)

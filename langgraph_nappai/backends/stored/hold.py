@@ -297,9 +297,13 @@ class StoredHold(ClaimedHold):
         return self._write_claim(self._no_claim())
 
     def _confirm(self) -> Steps[None]:
-        has_additions, self._is_in_doubt = bool(self._additions), True
-        yield from self._commit()
-        yield from self._verify(has_additions)
+        has_additions = bool(self._additions)
+        try:
+            yield from self._commit()
+            yield from self._verify(has_additions)
+        except Exception:  # not a cancelled caller, as others may share its hold
+            self._is_in_doubt = True
+            raise
         self._is_confirmed, self._is_in_doubt = not self._additions, False
 
     def _release(self) -> Steps[None]:
@@ -324,6 +328,8 @@ class StoredHold(ClaimedHold):
         thread.commit, thread.guard = self._commit_namespace, self.thread.guard
         self.thread, self._stored, self._known_run = thread, thread.header, None
         self._is_in_doubt, self._is_clearing, self._is_confirmed = False, False, own.is_live
+        if own.purpose != self.purpose:  # a lock goes on with it, and a delete waits for no lock
+            yield from self._renew()
 
     def _ledger(self, header: Header) -> Ledger:
         """A `ttl` applies from the first write that is made under it."""
