@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph.pregel import Pregel
 
+from langgraph_nappai.checkpoint.backend import Thread
 from langgraph_nappai.core import private
-from langgraph_nappai.format.records import Entry
+from langgraph_nappai.core.steps import Steps
+from langgraph_nappai.format.records import ROOT, Record
 from langgraph_nappai.operating import answers
 
 Graph = Pregel[Any, Any, Any, Any]
 _GATE = f"{private.BRANCH_PREFIX}HumanInTheLoopMiddleware.after_model"
+
+
+class Asker(NamedTuple):
+    """The node that has asked a question, in its own graph or subgraph."""
+
+    graph: Graph
+    node: str
+    record: Record  # the checkpoint from which it ran
 
 
 def tool_schemas(graph: Graph, question: Any) -> dict[str, Any]:
@@ -26,23 +36,39 @@ def tool_schemas(graph: Graph, question: Any) -> dict[str, Any]:
     }
 
 
-def unasked(graph: Graph, entry: Entry | None, question: Any) -> str | None:
-    """Why the graph would not take the answer up, but run the tool whatever the answer is."""
-    if entry is None or entry.record is None or entry.children:  # or else a subagent asks
-        return None
-    record, names = entry.record, {call.name for call in answers.calls_in(question)}
-    gates = {
-        node: middleware
-        for node, one in graph.nodes.items()
-        if hasattr(middleware := private.owner_of(one.bound), "interrupt_on")
+def askers(thread: Thread, graph: Graph, ns: str = ROOT) -> Steps[dict[str, Asker]]:
+    """By the id of each stopped task's first question. A graph that code calls stays unseen."""
+    entry = yield from thread.find(ns, None)
+    if entry is None or entry.record is None:
+        return {}
+    above = f"{ns}|" if ns else ""
+    found = {
+        private.question_id_of(above + node, task_id): Asker(graph, node, entry.record)
+        for task_id in {one.task_id for one in entry.writes if one.stopped}
+        for node in graph.nodes
     }
-    if answers.is_batched(question):
-        mode = "batched"
-        gates = {n: one for n, one in gates.items() if record.value(private.BRANCH_PREFIX + n)}
-    else:
-        mode = "per_call"
-    is_langchains = gates or (mode == "per_call" and _GATE in record.channels)
-    for gate in gates.values():
+    for child in (*entry.children, *thread.header.namespaces):
+        caller, _, call = child.rpartition("|")
+        node = graph.nodes.get(call.partition(":")[0])
+        if caller == ns and node and isinstance(node.bound, Pregel):
+            found |= yield from askers(thread, node.bound, child)
+    return found
+
+
+def unasked(asker: Asker | None, question: Any) -> str | None:
+    """Why the graph would not take the answer up, but run the tool whatever the answer is."""
+    if asker is None:
+        return None
+    names = {call.name for call in answers.calls_in(question)}
+    mode = "batched" if answers.is_batched(question) else "per_call"
+    gates = [
+        middleware
+        for node, one in asker.graph.nodes.items()
+        if hasattr(middleware := private.owner_of(one.bound), "interrupt_on")
+        and (mode == "per_call" or node == asker.node)
+    ]
+    is_langchains = gates or (mode == "per_call" and _GATE in asker.record.channels)
+    for gate in gates:
         if getattr(gate, "interrupt_mode", "batched") == mode:
             names -= gate.interrupt_on.keys()
     if not (is_langchains and names):

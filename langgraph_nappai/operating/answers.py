@@ -67,9 +67,21 @@ def schema_of(question: Any) -> dict[str, Any] | None:
     return schema if isinstance(schema, dict) else None
 
 
-def approves(question: Any, answer: Any) -> bool:
+def decided(question: Any, answer: Any) -> list[tuple[ToolCallToApprove, Any]]:
+    """Each call with its decision, for an answer that fits."""
     decisions = answer["decisions"] if is_batched(question) else [answer]
-    return all(one["type"] == "approve" for one in decisions)
+    return list(zip(calls_in(question), decisions, strict=False))
+
+
+def approves(question: Any, answer: Any) -> bool:
+    return all(one["type"] == "approve" for _, one in decided(question, answer))
+
+
+def about_one(question: Any, index: int) -> Any:
+    """The question's value, with only one of its calls."""
+    value = question.value
+    is_several = is_batched(question)
+    return {**value, "action_requests": [value["action_requests"][index]]} if is_several else value
 
 
 def check(question: Any, answer: Any, tool_schemas: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 from pydantic import ValidationError
@@ -27,6 +28,7 @@ from langgraph_nappai.operating import abandoning, agents
 from langgraph_nappai.operating import answers as answering
 from langgraph_nappai.operating.agents import Graph
 from langgraph_nappai.operating.inspecting import InspectableSaver
+from langgraph_nappai.operating.refusals import Refusals
 
 _ANSWERER = "answered_by"
 _LONGEST_NAME = 200  # characters
@@ -82,18 +84,39 @@ class DrivingSaver(InspectableSaver):
         if len(person or "") > _LONGEST_NAME:
             raise ValueError(f"by may have {_LONGEST_NAME} characters at most")
 
+        def find_askers() -> Steps[dict[str, agents.Asker]]:
+            thread = yield from self.threads.turns.read(name)
+            return (yield from agents.askers(thread, graph))
+
+        graph, refusals = self._bound(graph), Refusals()
+        askers = yield from retrying(find_askers)  # an id keeps its asker, so this stays true
+
         def check(thread: Thread, progress: Progress) -> None:
             if thread.latest is None:
                 raise _gone(name)
             for id, answer in by_id.items():
-                question = _waiting(progress, id, name, seen)
-                answering.check(question, answer, agents.tool_schemas(graph, question))
-                cause = agents.unasked(graph, thread.latest, question)
+                question, asker = _waiting(progress, id, name, seen), askers.get(id)
+                schemas = agents.tool_schemas(asker.graph if asker else graph, question)
+                answering.check(question, answer, schemas)
+                refusals.add(question, answer)
+                cause = agents.unasked(asker, question)
                 if cause and not answering.approves(question, answer):
                     raise ResumeError(f"thread {name!r} cannot take this answer: {cause}")
 
         expectation = Expectation(name, check, self.threads.turns.busy_timeout, person)
-        return self._invoke(graph, Command(resume=by_id), expectation, invoke_options)
+        # In older LangGraph, the callbacks of a call replace those of its graph.
+        config = invoke_options.get("config") or {}
+        if config.get("callbacks"):
+            invoke_options["config"] = merge_configs(config, {"callbacks": [refusals]})
+        else:
+            graph = graph.with_config(callbacks=[refusals])
+        result = yield from self._invoke(graph, Command(resume=by_id), expectation, invoke_options)
+        if refusals.stopped:
+            raise ResumeError(
+                f"this graph would run {refusals.stopped[0]!r} whatever the answer is, so in "
+                f"thread {name!r} that call still waits: approve it, or abandon the turn"
+            )
+        return result
 
     def _resume(self, graph: Graph, thread: ThreadInfo, **invoke_options: Any) -> Steps[Any]:
         """Retry a failed run, or go on from a breakpoint, and return what `invoke` returns.
@@ -188,8 +211,9 @@ class DrivingSaver(InspectableSaver):
             if thread.latest:
                 codec = thread.codec(self.serde)
                 yield from resuming.check_nodes(codec, thread, ROOT, thread.latest, graph.nodes)
-                for question in (yield from progress_of(codec, thread)).waiting.values():
-                    if cause := agents.unasked(graph, thread.latest, question.interrupt):
+                askers = yield from agents.askers(thread, graph)
+                for id, question in (yield from progress_of(codec, thread)).waiting.items():
+                    if cause := agents.unasked(askers.get(str(id)), question.interrupt):
                         raise ResumeError(cause)
                 # This builds each due node's input. With an id, it takes in no transcript.
                 config = reading.config_of(thread_id, ROOT, thread.latest.id)

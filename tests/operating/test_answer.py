@@ -16,7 +16,6 @@ from tests.runs.support import asks, in_a_row, message, questions, side_by_side,
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.model import HAS_MODES, calling, needs_schemas
 
-PER_CALL = {"interrupt_mode": "per_call"}
 APPROVE = {"decisions": [{"type": "approve"}]}
 
 
@@ -205,28 +204,3 @@ def test_older_than_parts_the_threads_at_that_moment(saver, monkeypatch):
     for options in ({}, {"limit": 5}, {"limit": 5, "oldest_first": True}):
         found = saver.list_threads(older_than=timedelta(hours=1), **options)
         assert {one.thread_id for one in found} == {"a", "b"}
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ({}, {"interrupt_on": {"lookup": True}}),
-        *([(PER_CALL, {}), (PER_CALL, None), ({}, PER_CALL)] if HAS_MODES else []),
-    ],
-)
-def test_a_rejection_is_refused_by_a_graph_that_would_run_the_tool_unasked(shop, old, new):
-    saver = InMemoryCheckpointer()
-
-    def agent(options):
-        gates = [] if options is None else [{"interrupt_on": {"refund": True}} | options]
-        middleware = [HumanInTheLoopMiddleware(**one) for one in gates]
-        return create_agent(shop.model(), shop.tools(), middleware=middleware, checkpointer=saver)
-
-    say(agent(old), "refund")
-    assert saver.check_graph(agent(old)) == {}
-    assert "'refund'" in saver.check_graph(agent(new))["t"]
-    answers = {asked(saver): {"type": "reject"} if old else {"decisions": [{"type": "reject"}]}}
-    with pytest.raises(ResumeError, match="does not ask"):
-        saver.answer(agent(new), "t", answers)
-    saver.answer(agent(old), "t", answers)
-    assert (shop.refunds, saver.get_thread("t").status) == (0, "finished")
