@@ -152,6 +152,7 @@ def _steps(saver: Checkpointer, thread_id: str, steps: list[Step]) -> list[dict[
             "written_at": step.at,
             "checkpoint_id": step.id,
             "is_fork": step.is_fork,
+            "abandoned_by": step.abandoned_by,
             "tasks": [
                 {one.name: getattr(task, one.name) for one in fields(task)}
                 | {"steps": _steps(saver, thread_id, _called(saver, thread_id, step, task))}
@@ -165,7 +166,8 @@ def _steps(saver: Checkpointer, thread_id: str, steps: list[Step]) -> list[dict[
 def _rows(step: dict[str, Any], indent: str = "") -> Iterator[list[Any]]:
     start = [f"{indent}{step['step']}{' (fork)' if step['is_fork'] else ''}", step["written_at"]]
     if not step["tasks"] or step["source"] == "abandon":
-        yield [*start, f"{indent}({step['source']})", "", "", ""]
+        by = f"by {step['abandoned_by']}" if step["abandoned_by"] else ""
+        yield [*start, f"{indent}({step['source']})", "", "", by]
     for task in step["tasks"]:
         happened = [
             {

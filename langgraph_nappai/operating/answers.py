@@ -73,10 +73,6 @@ def decided(question: Any, answer: Any) -> list[tuple[ToolCallToApprove, Any]]:
     return list(zip(calls_in(question), decisions, strict=False))
 
 
-def approves(question: Any, answer: Any) -> bool:
-    return all(one["type"] == "approve" for _, one in decided(question, answer))
-
-
 def about_one(question: Any, index: int) -> Any:
     """The question's value, with only one of its calls."""
     value = question.value

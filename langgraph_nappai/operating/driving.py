@@ -18,7 +18,6 @@ from langgraph_nappai.checkpoint.progress import Progress, current_header, progr
 from langgraph_nappai.checkpoint.run import EXPECTATION_KEY, Expectation
 from langgraph_nappai.checkpoint.status import STATUSES, ThreadInfo
 from langgraph_nappai.checkpoint.turns import Turn
-from langgraph_nappai.checkpoint.writing import add_checkpoint
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import date_of, ticks_at
 from langgraph_nappai.core.errors import ResumeError, StorageError, ThreadBusyError, reason_of
@@ -80,13 +79,11 @@ class DrivingSaver(InspectableSaver):
             inputs.identifier(id, "an interrupt's id").strip().lower(): one
             for id, one in answers.items()
         }
-        person = None if inputs.is_blank(by) else inputs.identifier(by, "by").strip()
-        if len(person or "") > _LONGEST_NAME:
-            raise ValueError(f"by may have {_LONGEST_NAME} characters at most")
+        person = _person(by)
 
         def find_askers() -> Steps[dict[str, agents.Asker]]:
             thread = yield from self.threads.turns.read(name)
-            return (yield from agents.askers(thread, graph))
+            return (yield from agents.askers(thread.codec(self.serde), thread, graph, by_id))
 
         graph, refusals = self._bound(graph), Refusals()
         askers = yield from retrying(find_askers)  # an id keeps its asker, so this stays true
@@ -99,13 +96,12 @@ class DrivingSaver(InspectableSaver):
                 schemas = agents.tool_schemas(asker.graph if asker else graph, question)
                 answering.check(question, answer, schemas)
                 refusals.add(question, answer)
-                cause = agents.unasked(asker, question)
-                if cause and not answering.approves(question, answer):
+                if cause := agents.objection(asker, question, answering.decided(question, answer)):
                     raise ResumeError(f"thread {name!r} cannot take this answer: {cause}")
 
         expectation = Expectation(name, check, self.threads.turns.busy_timeout, person)
         # In older LangGraph, the callbacks of a call replace those of its graph.
-        config = invoke_options.get("config") or {}
+        config: Any = invoke_options.get("config") or {}
         if config.get("callbacks"):
             invoke_options["config"] = merge_configs(config, {"callbacks": [refusals]})
         else:
@@ -153,14 +149,19 @@ class DrivingSaver(InspectableSaver):
         report.failed.update(search.unreadable)
         return report
 
-    def _abandon(self, graph: Graph, thread_id: inputs.Id | ThreadInfo) -> Steps[bool]:
+    def _abandon(
+        self, graph: Graph, thread_id: inputs.Id | ThreadInfo, *, by: inputs.Id | None = None
+    ) -> Steps[bool]:
         """End an unfinished turn without running anything, and say whether there was one.
 
         What its finished tasks wrote stays, and each open tool call gets a result that says so.
         Given a `ThreadInfo`, this raises `ResumeError` if the thread has moved on since.
+
+        Args:
+            by: Who abandons it. The step keeps it, as `abandoned_by`.
         """
         name, seen = _named(thread_id)
-        threads, graph = self.threads, self._bound(graph)
+        threads, graph, person = self.threads, self._bound(graph), _person(by)
 
         def end(turn: Turn) -> Steps[bool]:
             thread = turn.hold.thread
@@ -174,10 +175,7 @@ class DrivingSaver(InspectableSaver):
             if (yield from current_header(codec, thread)).status == "finished":
                 return False
             yield from threads.upgrade(codec, turn.hold)
-            put = yield from abandoning.ending(
-                codec, thread, thread.latest, graph, threads.messages_key
-            )
-            yield from add_checkpoint(codec, turn.hold, put)
+            yield from abandoning.end_turn(codec, turn.hold, graph, threads.messages_key, person)
             yield from threads.settle(codec, turn)
             return True
 
@@ -189,7 +187,7 @@ class DrivingSaver(InspectableSaver):
         """The reason, by id, for each unfinished thread that this graph cannot continue.
 
         That is a node which the graph lacks, a state that it cannot load, or an approval that it
-        no longer asks for. Nothing is written.
+        would ask for otherwise, or not at all. Nothing is written.
 
         Args:
             filter: As for `take_over`.
@@ -211,9 +209,10 @@ class DrivingSaver(InspectableSaver):
             if thread.latest:
                 codec = thread.codec(self.serde)
                 yield from resuming.check_nodes(codec, thread, ROOT, thread.latest, graph.nodes)
-                askers = yield from agents.askers(thread, graph)
-                for id, question in (yield from progress_of(codec, thread)).waiting.items():
-                    if cause := agents.unasked(askers.get(str(id)), question.interrupt):
+                waiting = (yield from progress_of(codec, thread)).waiting
+                askers = yield from agents.askers(codec, thread, graph, waiting)
+                for id, asker in askers.items():
+                    if cause := agents.objection(asker, waiting[id].interrupt):
                         raise ResumeError(cause)
                 # This builds each due node's input. With an id, it takes in no transcript.
                 config = reading.config_of(thread_id, ROOT, thread.latest.id)
@@ -285,6 +284,13 @@ class DrivingSaver(InspectableSaver):
 
 def _gone(thread_id: str) -> ResumeError:
     return ResumeError(f"thread {thread_id!r} was deleted, has expired or never ran")
+
+
+def _person(by: inputs.Id | None) -> str | None:
+    name = None if inputs.is_blank(by) else inputs.identifier(by, "by").strip()
+    if len(name or "") > _LONGEST_NAME:
+        raise ValueError(f"by may have {_LONGEST_NAME} characters at most")
+    return name
 
 
 def _named(thread: inputs.Id | ThreadInfo) -> tuple[str, ThreadInfo | None]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage
@@ -53,7 +55,8 @@ class InspectableSaver(SaverWithUpkeep):
         """
         most = inputs.count(limit, "limit")
         top, bottom = (None if inputs.is_blank(id) else str(id).strip() for id in (before, after))
-        page = partial(steps.page, ns=checkpoint_ns, limit=most, before=top, after=bottom)
+        key = self.threads.messages_key
+        page = partial(steps.page, ns=checkpoint_ns, key=key, limit=most, before=top, after=bottom)
         return self._reading(thread_id, page)
 
     def _get_values(
@@ -85,30 +88,15 @@ class InspectableSaver(SaverWithUpkeep):
     def _in_state(
         self, codec: Codec, thread: Thread, limit: int, before: str | None
     ) -> Steps[list[TimedMessage]]:
-        key, messages = self.threads.messages_key, []
-        state = yield from channel.stored(
-            codec, thread, thread.latest and thread.latest.record, key
-        )
-        for place, given in enumerate(state):
-            with suppress(ValueError):
-                message = rows.without_new_id(given, "an item")
-                message.id = message.id or f"{_PLACE}{place}"
-                messages.append(message)
-        ids = [message.id for message in messages]
-        if before is not None and before not in ids:
-            raise ValueError(f"before: thread {thread.id!r} has no message with the id {before!r}")
-        shown = messages[: len(ids) if before is None else ids.index(before)][-limit:][:limit]
+        key, record = self.threads.messages_key, thread.latest and thread.latest.record
+        state = yield from channel.stored(codec, thread, record, key)
         recent = yield from steps.page(
-            codec, thread, ROOT, min(3 * limit, _STEPS_SEARCHED), None, None
+            codec, thread, ROOT, key, min(3 * limit, _STEPS_SEARCHED), None, None
         )
-        times = {
-            channel.id_of(one): step.at
-            for step in recent
-            for task in step.tasks
-            if not task.subgraphs
-            for one in channel.listed(task.writes.get(key, []))
-        }
-        return [TimedMessage(message, times.get(message.id)) for message in shown]
+        timed = _timed(state, recent, key)  # the search for `before` uses it up to there
+        if before is not None and not any(one.message.id == before for one in timed):
+            raise ValueError(f"before: thread {thread.id!r} has no message with the id {before!r}")
+        return [*islice(timed, limit)][::-1]
 
     def _reading(self, thread_id: inputs.Id, read: Callable[[Codec, Thread], Steps[T]]) -> Steps[T]:
         name = inputs.identifier(thread_id, "thread_id")
@@ -122,3 +110,29 @@ class InspectableSaver(SaverWithUpkeep):
     list_steps, alist_steps = twins(_list_steps)
     get_values, aget_values = twins(_get_values)
     list_messages, alist_messages = twins(_list_messages)
+
+
+def _timed(state: list[Any], recent: list[Step], key: str) -> Iterator[TimedMessage]:
+    """Newest first. A message that was written without an id is known by its words."""
+    written = [
+        TimedMessage(message, step.at)
+        for step in recent
+        for task in reversed(step.tasks)
+        if not task.subgraphs
+        for _, message in _from_last(channel.listed(task.writes.get(key, [])))
+    ]
+    by_id = {message.id: at for message, at in written if message.id}
+    by_words = defaultdict[str, deque[datetime | None]](deque)
+    for message, at in written:
+        if not message.id:
+            by_words[message.type + message.text].append(at)
+    for place, message in _from_last(state):
+        message.id = message.id or f"{_PLACE}{place}"
+        alike = None if message.id in by_id else by_words.get(message.type + message.text)
+        yield TimedMessage(message, alike.popleft() if alike else by_id.get(message.id))
+
+
+def _from_last(items: list[Any]) -> Iterator[tuple[int, BaseMessage]]:
+    for place in reversed(range(len(items))):
+        with suppress(ValueError):
+            yield place, rows.without_new_id(items[place], "an item")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -19,8 +19,10 @@ from langgraph_nappai.core.steps import Steps, together
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record, Writes
 from langgraph_nappai.mirror import channel
+from langgraph_nappai.operating.tokens import Tokens
 
-ABANDONED = "nappai_abandoned"  # in the metadata of the checkpoint that `abandon` makes
+ABANDONED = "nappai_abandoned"  # in the metadata of `abandon`'s checkpoint: who did it, or True
+_RESULT = "__return__"  # what a `@task` returned
 UNFINISHED = "+"  # follows a checkpoint's id, for the step that began there and has not ended
 
 
@@ -37,7 +39,7 @@ class Task:
         tokens: Those of the model's messages that it added, or None.
         error: What it raised, as text, or None.
         answered_by: Who answered its questions, by `answer`.
-        writes: What it wrote to each key of the state.
+        writes: What it wrote to each key of the state. A `@task`'s result is under "return".
         subgraphs: The `checkpoint_ns` of each subgraph that it called.
     """
 
@@ -64,6 +66,7 @@ class Step:
         at: When it ended, or was last written.
         is_fork: Whether it began from an older checkpoint than the one before it.
         tasks: A `Task` for each node.
+        abandoned_by: Who called `abandon`, or None.
     """
 
     id: str
@@ -73,6 +76,7 @@ class Step:
     at: datetime
     is_fork: bool
     tasks: list[Task]
+    abandoned_by: str | None = None
 
     @property
     def span(self) -> dict[str, Any]:
@@ -84,15 +88,21 @@ class Step:
 
 
 def page(
-    codec: Codec, thread: Thread, ns: str, limit: int, before: str | None, after: str | None
+    codec: Codec,
+    thread: Thread,
+    ns: str,
+    key: str,
+    limit: int,
+    before: str | None,
+    after: str | None,
 ) -> Steps[list[Step]]:
-    """Newest first. Of the state it opens only what a step's tasks were sent."""
+    """Newest first. It opens the state at most once, and only if a node wrote old messages."""
     top, is_continued = (before or LAST_ID).removesuffix(UNFINISHED), bool(before)
     found = yield from thread.scan(ns, top=top, bottom=after or "", limit=limit + 3)
     entries = [e for e in found if e.visible and (not before or e.id < before)]
     known = {entry.id: entry for entry in found}
     parents = yield from together(_parent(thread, ns, entry, known) for entry in entries)
-    reader, steps = _Reader(codec, thread, ns), []
+    reader, steps = _Reader(codec, thread, ns, key), []
     for index in reversed(range(len(entries))):
         older = entries[index + 1].id if index + 1 < len(entries) else None
         steps.append((yield from reader.step(entries[index], parents[index], older)))
@@ -138,9 +148,9 @@ def _parent(thread: Thread, ns: str, entry: Entry, known: dict[str, Entry]) -> S
 class _Reader:
     """It takes steps oldest first, so that it counts each message's tokens once."""
 
-    def __init__(self, codec: Codec, thread: Thread, ns: str) -> None:
-        self._codec, self._thread, self._ns = codec, thread, ns
-        self._counted: set[object] = set()
+    def __init__(self, codec: Codec, thread: Thread, ns: str, key: str) -> None:
+        self._codec, self._thread, self._ns, self._key = codec, thread, ns, key
+        self._tokens = Tokens()
 
     def step(self, entry: Entry, parent: Entry | None, older: str | None) -> Steps[Step]:
         record = entry.record
@@ -163,6 +173,7 @@ class _Reader:
             at=date_of(ticks_at(record.stamp)),
             is_fork=older is not None and (record.parent_id or "") < older,
             tasks=tasks,
+            abandoned_by=by if isinstance(by := metadata.get(ABANDONED), str) else None,
         )
 
     def unfinished(self, entry: Entry, last: Step) -> Steps[Step]:
@@ -190,10 +201,12 @@ class _Reader:
         due = list(private.due_nodes(values))
         ordered = sorted(attempts.values(), key=lambda some: some[0].task_path)
         tasks = [self._task(start, record, some, values.get(TASKS) or (), due) for some in ordered]
-        for task in tasks:
+        for index, task in enumerate(tasks):
+            tasks[index] = yield from self._with_tokens(task, start)
             if task.node in due:
                 due.remove(task.node)
-        if with_due:
+        # An entrypoint of the functional API is started by the input itself.
+        if with_due and not (tasks and due == [private.INPUT_CHANNEL]):
             unclaimed = [
                 ns for ns in start.children if all(ns not in one.subgraphs for one in tasks)
             ]
@@ -220,7 +233,8 @@ class _Reader:
             for name, value in written.items()
             if not (name in WRITES_IDX_MAP or private.is_trigger(name) or name.startswith("__"))
         }
-        tokens = sum(self._new_tokens(changes.values()))
+        if written.get(_RESULT) is not None:
+            changes["return"] = written[_RESULT]
         return Task(
             node=node,
             tool=tool,
@@ -230,7 +244,6 @@ class _Reader:
             if INTERRUPT in written
             else "finished",
             seconds=None if is_imported(last) else max(last.stamp - began, 0) / 1e6,
-            tokens=None if subgraphs else tokens or None,  # a subgraph returns older messages too
             error=str(written[ERROR]) if ERROR in written else None,
             answered_by=list(dict.fromkeys(by for _, by in resumes if by)),
             writes=changes,
@@ -243,13 +256,15 @@ class _Reader:
         kept = [ns for ns in self._thread.header.namespaces if ns == here + node]
         return kept + [ns for ns in calls if ns.rpartition("|")[2].startswith(f"{node}:")]
 
-    def _new_tokens(self, values: Any) -> Iterator[int]:
-        for value in values:
-            for message in value if isinstance(value, list) else [value]:
-                usage = getattr(message, "usage_metadata", None)
-                if usage and (message.id is None or message.id not in self._counted):
-                    self._counted.add(message.id)
-                    yield usage.get("total_tokens", 0)
+    def _with_tokens(self, task: Task, start: Entry) -> Steps[Task]:
+        written = task.writes.values()
+        if self._tokens.needs_state(written):
+            state = yield from state_at(self._codec, self._thread, self._ns, start.id, self._key)
+            self._tokens.note_state((state or {}).values())
+        tokens = self._tokens.count(written)
+        # Those of a subgraph are shown with its own steps, and an input has used none.
+        is_own = not task.subgraphs and task.node != private.INPUT_CHANNEL
+        return replace(task, tokens=tokens) if tokens and is_own else task
 
 
 def _node_of(writes: Writes, sends: Sequence[Any], due: list[str]) -> tuple[str, str | None]:

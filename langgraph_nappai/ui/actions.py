@@ -45,7 +45,7 @@ class Actions:
 
     def answer(self, visit: Visit, typed: Typed) -> Response:
         jobs, seen = self._jobs, self._seen(visit)
-        forms, by = forms_of(seen, visit), typed.get("by", "").strip()[:200]
+        forms, by = forms_of(seen, visit), _name(typed)
         shown = visit.get("asked").split()
         if not (shown and set(shown) <= {form.name for form in forms}):
             raise HTTPException(409, self._why_too_late(seen.thread_id))
@@ -59,15 +59,13 @@ class Actions:
         if problem:
             context = {"thread": seen, "forms": forms, "typed": typed, "problem": problem}
             return visit.page("question", None, 409 if seen.locked else 422, **context)
-        response = _follow(visit, jobs.answer(seen, answers, by))
-        response.set_cookie(NAME_COOKIE, quote(by), httponly=True, samesite="strict")
-        return response
+        return _follow(visit, jobs.answer(seen, answers, by), by)
 
     def resume(self, visit: Visit, typed: Typed) -> Response:
         return _follow(visit, self._jobs.resume(self._seen(visit)))
 
     def abandon(self, visit: Visit, typed: Typed) -> Response:
-        return _follow(visit, self._jobs.abandon(self._seen(visit)))
+        return _follow(visit, self._jobs.abandon(self._seen(visit), _name(typed)), _name(typed))
 
     def job(self, visit: Visit) -> Response:
         job = self._jobs.get(visit.get("job"))
@@ -114,6 +112,13 @@ class Actions:
         return f"Nothing was done: this was answered already, or the thread has moved on.{last}"
 
 
-def _follow(visit: Visit, job: Job) -> Response:
+def _name(typed: Typed) -> str:
+    return typed.get("by", "").strip()[:200]
+
+
+def _follow(visit: Visit, job: Job, by: str | None = None) -> Response:
     kept = {name: visit.get(name) for name in ("back", "user", "older_than")}
-    return visit.redirect("/job", job=job.id, **kept)
+    response = visit.redirect("/job", job=job.id, **kept)
+    if by is not None:
+        response.set_cookie(NAME_COOKIE, quote(by), httponly=True, samesite="strict")
+    return response

@@ -46,9 +46,9 @@ class Jobs:
         run = self._saver.aresume(self.graph, seen, **self._options)
         return self._start(seen, "The run went on.", lambda: self._run(seen, run))
 
-    def abandon(self, seen: ThreadInfo) -> Job:
+    def abandon(self, seen: ThreadInfo, by: str) -> Job:
         done = "The turn was abandoned, and the chat can go on."
-        return self._start(seen, done, lambda: self._saver.abandon(self.graph, seen))
+        return self._start(seen, done, lambda: self._saver.abandon(self.graph, seen, by=by))
 
     def get(self, id: str) -> Job | None:
         with self._guard:

@@ -14,6 +14,7 @@ from tests.support.model import HAS_MODES, calling
 
 PER_CALL = {"interrupt_mode": "per_call"}
 MODES = [{}, *[PER_CALL] * HAS_MODES]
+NEVER = {"pay": {"allowed_decisions": ["approve", "edit", "reject"], "when": lambda _: False}}
 REJECT = {"type": "reject"}
 
 
@@ -89,7 +90,7 @@ def test_a_graph_that_no_longer_asks_is_found_and_takes_no_rejection(bank, place
     ("place", "asked"),
     [
         ("subagent", {"lookup": True}),
-        *[("top", {"pay": {"allowed_decisions": ["reject"], "when": lambda _: False}})] * HAS_MODES,
+        *[("top", NEVER)] * HAS_MODES,
     ],
 )
 def test_where_only_the_run_can_tell_the_call_goes_on_waiting(
@@ -123,6 +124,40 @@ def test_of_two_like_calls_one_may_be_approved(bank):
     say(graph, "go")
     bank.saver.answer(graph, "t", bank.answers({"type": "approve"}, REJECT))
     assert (bank.paid, said(graph)[-1]) == ([9], "done")
+
+
+@pytest.mark.parametrize("asked", [["lookup"], ["lookup", "refund"]])
+def test_an_approval_does_not_pass_to_a_call_that_was_not_shown(saver, shop, asked):
+    calls = [{"name": name, "args": {}, "id": name} for name in ("refund", "lookup")]
+    model = calling()
+    model.messages = iter([AIMessage("", tool_calls=calls), "done"])
+
+    def agent(names):
+        gate = HumanInTheLoopMiddleware(dict.fromkeys(names, True))
+        return create_agent(model, shop.tools(), middleware=[gate], checkpointer=saver)
+
+    def approve(count):
+        waiting = saver.get_thread("t")
+        decisions = {"decisions": [{"type": "approve"}] * count}
+        saver.answer(agent(asked), waiting, {waiting.interrupts[0].id: decisions})
+
+    say(agent(["refund"]), "go")
+    assert "'lookup' too" in saver.check_graph(agent(asked))["t"]
+    with pytest.raises(ResumeError, match="asks anew"):
+        approve(1)
+    saver.resume(agent(asked), saver.get_thread("t"))
+    assert (saver.check_graph(agent(asked)), shop.refunds) == ({}, 0)
+    approve(len(asked))
+    assert (saver.get_thread("t").status, shop.refunds) == ("finished", 1)
+
+
+def test_a_decision_that_is_no_longer_allowed_changes_nothing(bank):
+    say(bank.graph("top", {}), "go")
+    new = bank.graph("top", {"interrupt_on": {"pay": {"allowed_decisions": ["reject"]}}})
+    with pytest.raises(ResumeError, match="does not allow 'edit'"):
+        bank.saver.answer(new, "t", bank.answers(edit(5)))
+    bank.saver.answer(new, "t", bank.answers(REJECT))
+    assert (bank.paid, said(new)[-1]) == ([], "done")
 
 
 def test_an_edit_is_checked_against_the_tool_of_a_subgraph(bank):

@@ -1,13 +1,19 @@
 """`list_steps`, `get_values` and `list_messages`."""
 
+import operator
 import time
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph import func
+from langgraph.types import interrupt
 
-from langgraph_nappai import InMemoryChatMemory
+from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
 from tests.runs.support import in_a_row, message
 from tests.support.graphs import CHANNELS, echo_graph, said, say, texts, thread
+
+USAGE = {"input_tokens": 7, "output_tokens": 5, "total_tokens": 12}
 
 
 def nodes(steps):
@@ -26,8 +32,7 @@ def test_a_failed_tool_is_named_with_its_error(saver, shop, call):
 def test_a_step_has_its_time_tokens_and_changes(saver, call):
     def think(state):
         time.sleep(0.05)
-        usage = {"input_tokens": 7, "output_tokens": 5, "total_tokens": 12}
-        return {"messages": [AIMessage("so", usage_metadata=usage)], "note": (1, 2)}
+        return {"messages": [AIMessage("so", usage_metadata=USAGE)], "note": (1, 2)}
 
     graph = in_a_row(think=think, echo=lambda state: state).compile(checkpointer=saver)
     graph.invoke(message("hi"), thread())
@@ -41,6 +46,47 @@ def test_a_step_has_its_time_tokens_and_changes(saver, call):
     assert (texts(before["messages"]), texts(after["messages"])) == (["hi"], ["hi", "so"])
     assert after.keys() == {"messages", "note"}
     assert saver.get_values("unknown") is None
+
+
+@pytest.mark.parametrize("limit", [1, 50])
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_tokens_count_once_though_a_node_writes_the_whole_chat(has_ids, limit):
+    def reply(state):
+        number = str(len(state["messages"]))
+        new = AIMessage(number, id=number if has_ids else None, usage_metadata=USAGE)
+        return {"messages": [*state["messages"], new]}
+
+    saver, idle = InMemoryCheckpointer(), dict.fromkeys("abcd", lambda _: {"note": 1})
+    graph = in_a_row(**idle, reply=reply).compile(checkpointer=saver)
+    for _ in range(3):
+        graph.invoke(message("hi"), thread())
+    tasks = [task for step in saver.list_steps("t", limit=limit) for task in step.tasks]
+    assert [task.tokens for task in tasks if task.tokens] == [12] * min(limit, 3)
+
+
+def test_tokens_count_once_for_a_message_that_gets_its_id_later():
+    def reply(state):
+        return {"messages": [AIMessage("so", usage_metadata=USAGE)]}
+
+    saver = InMemoryCheckpointer()
+    builder = in_a_row(reply=reply, review=lambda state: {"messages": state["messages"][-1:]})
+    for _ in range(2):
+        builder.compile(checkpointer=saver).invoke(message("hi"), thread())
+    tasks = [task for step in saver.list_steps("t") for task in step.tasks]
+    assert [(task.node, task.tokens) for task in tasks if task.tokens] == [("reply", 12)] * 2
+
+
+def test_a_task_of_the_functional_api_shows_its_result_and_tokens(saver):
+    draft = func.task(name="draft")(lambda: AIMessage("so", usage_metadata=USAGE))
+
+    @func.entrypoint(checkpointer=saver)
+    def main(_):
+        return interrupt(draft().result().text)
+
+    main.invoke(1, thread())
+    caller, called = saver.list_steps("t")[0].tasks
+    assert (caller.node, caller.status) == ("main", "interrupted")
+    assert (called.writes["return"].text, called.tokens) == ("so", 12)
 
 
 def test_the_wait_for_a_person_is_no_part_of_a_nodes_time(saver):
@@ -94,3 +140,14 @@ def test_messages_come_with_times_a_page_at_a_time(make_saver, call, kind, has_h
     assert times == sorted(times)
     assert texts(saver.get_values("t")["messages"]) == said(graph)
     assert saver.list_messages("unknown") == []
+
+
+def test_messages_that_were_written_without_ids_have_their_times():
+    saver = InMemoryCheckpointer()
+    state = TypedDict("State", {"messages": Annotated[list, operator.add]})  # noqa: UP013
+    graph = in_a_row(state, reply=lambda _: {"messages": [("ai", "so")]})
+    for _ in range(2):
+        graph.compile(checkpointer=saver).invoke({"messages": [("user", "hi")]}, thread())
+    times = [step.at for step in reversed(saver.list_steps("t")) if step.tasks]
+    assert [one.at for one in saver.list_messages("t")] == times
+    assert [one.at for one in saver.list_messages("t", before="place-2")] == times[:2]

@@ -169,11 +169,33 @@ def test_abandon_keeps_what_finished_tasks_wrote_and_shows_in_the_steps(saver):
 
     graph = side_by_side(Booking, ask=asks("?"), book=book).compile(checkpointer=saver)
     graph.invoke({**message("hi"), "seats": [1]}, thread())
-    saver.abandon(graph, "t")
+    saver.abandon(graph, "t", by=" staff7 ")
     state = graph.get_state(thread()).values
+    assert state["messages"][-1].type == "ai"
     assert (said(graph), state["booked"], state["seats"]) == (["hi", "booked"], "B-17", [1, 2])
     [step] = saver.list_steps("t", limit=1)
     assert (step.source, [one.status for one in step.tasks]) == ("abandon", ["dropped", "finished"])
+    assert step.abandoned_by == "staff7"
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_abandon_drops_a_message_that_the_reducer_refuses(make_saver, has_history):
+    saver = make_saver(history=InMemoryChatMemory() if has_history else None)
+    graph = echo_graph(saver)
+    say(graph, "one")
+    with pytest.raises(NotImplementedError):
+        graph.invoke({"messages": [5]}, thread())
+    assert saver.abandon(graph, "t")
+    assert texts(say(graph, "two")["messages"]) == ["one", "re: one", "two", "re: two"]
+
+
+def test_abandon_ends_the_turn_of_a_subgraph_that_keeps_its_state(saver, shop):
+    graph = in_a_row(work=shop.agent(True)).compile(checkpointer=saver)
+    say(graph, "refund")
+    assert saver.abandon(graph, "t")
+    assert saver.get_thread("t").status == "finished"
+    spoken = texts(say(graph, "next")["messages"])  # the model checks that each call has a result
+    assert ("re: next" in spoken, shop.refunds) == (True, 0)
 
 
 def test_a_call_whose_subagent_has_begun_is_not_said_not_to_have_run(saver, shop):

@@ -167,7 +167,9 @@ def test_an_abandoned_turn_lets_the_chat_go_on(ram, serve, visit):
     tab.get_by_role("button", name="Retry").click()
     expect(tab.get_by_role("alert")).to_contain_text("The run failed: RuntimeError")
     tab.get_by_text("Abandon this turn").click()
+    tab.get_by_label("Who abandons it").fill("Mei")
     tab.get_by_role("button", name="Abandon").click()
+    expect(tab.locator(".task", has_text="Turn abandoned")).to_contain_text("by Mei")
     expect(tab.get_by_role("heading", level=1)).to_have_text("t Finished")
 
 

@@ -1,0 +1,50 @@
+"""Counting each message's tokens once, though nodes write old messages again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from langgraph_nappai.mirror.channel import listed
+
+
+class Tokens:
+    """It is given writes oldest first."""
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        self._unnamed: set[str] = set()  # older LangGraph gives a message its id only later
+        self._knows_state = False
+
+    def needs_state(self, writes: Iterable[Any]) -> bool:
+        """A reply comes first in its write. One further down may be from before the page."""
+        later = (one for write in writes for one in listed(write)[1:])
+        return not self._knows_state and any(_usage(one) and self._is_new(one) for one in later)
+
+    def note_state(self, values: Iterable[Any]) -> None:
+        self._knows_state = True
+        self.count(values)
+
+    def count(self, writes: Iterable[Any]) -> int:
+        total = 0
+        for messages in map(listed, writes):
+            for message in filter(_usage, messages):
+                is_lone = len(messages) == 1 and not message.id  # a model may repeat itself
+                total += _usage(message) if is_lone or self._is_new(message) else 0
+                if message.id:
+                    self._ids.add(message.id)
+                else:
+                    self._unnamed.add(_mark(message))
+        return total
+
+    def _is_new(self, message: Any) -> bool:
+        is_named_now = self._unnamed and _mark(message) in self._unnamed
+        return not (message.id in self._ids or is_named_now)
+
+
+def _usage(message: Any) -> int:
+    return int((getattr(message, "usage_metadata", None) or {}).get("total_tokens", 0))
+
+
+def _mark(message: Any) -> str:
+    return repr((message.content, message.usage_metadata, message.response_metadata))
