@@ -21,6 +21,7 @@ from langgraph_nappai.format.serializer import (
     Serialized,
     is_known,
     load,
+    reader_for,
     split_serde,
 )
 from langgraph_nappai.format.values import INLINE, Chunker, Match, Target, Value
@@ -69,6 +70,11 @@ class Codec:
     @functools.cached_property
     def none(self) -> Value:
         return self.pack(None)
+
+    @functools.cached_property
+    def objects(self) -> ExactSerializer:
+        """What keeps the values inside a transcript's messages."""
+        return reader_for(self.inner)
 
     def pack(self, obj: object) -> Value:
         """A small part of a record, such as its metadata."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import copyreg
 import gc
 import inspect
@@ -226,6 +227,14 @@ def reader_for(serde: SerializerProtocol) -> ExactSerializer:
     if isinstance(serde, ExactSerializer):
         return serde
     return private.with_allowlist_of(serde, ExactSerializer())
+
+
+def with_classes_of(other: ExactSerializer, serde: ExactSerializer) -> ExactSerializer:
+    if other._allowed.items() <= serde._allowed.items():
+        return serde
+    both = copy.copy(serde)
+    both._allowed = serde._allowed | other._allowed
+    return both
 
 
 def load(serde: SerializerProtocol, serialized: Serialized) -> Any:

@@ -34,11 +34,12 @@ class Attempts:
     ) -> Steps[None]:
         """Add messages after `newest`, which is read if None. If one cannot be stored, none is."""
         bodies, given, names = [], [], []
+        objects = session.keys.objects
         for index, one in enumerate(messages):
             label = f"messages[{index}]"
-            bodies.append(rows.encode(one, label))
+            bodies.append(rows.encode(one, label, objects))
             message = rows.without_new_id(one, label)  # a made-up id would differ in a retry
-            given.append(bodies[-1] if message is one else rows.encode(message, label))
+            given.append(bodies[-1] if message is one else rows.encode(message, label, objects))
             names.append(message.id)
         key = hashlib.sha256("\n".join([*given, repr(session.id)]).encode()).digest()
         failed_at, ids = self._failed.get(key, (0, []))

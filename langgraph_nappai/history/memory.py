@@ -146,7 +146,9 @@ class ChatMemory(Closing):
         """Without a `serde` of its own, it takes the key of a checkpointer that encrypts.
 
         Two checkpointers share a memory while a key is changed. Each then writes with its own.
+        In any case it takes the classes that the checkpointer allows.
         """
+        self.keys.allow_classes_of(serde)
         if self.serde or not encrypts(serde):
             return self.keys
         if serde not in self.keys.serdes:

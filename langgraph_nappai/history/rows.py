@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
@@ -18,7 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from langgraph_nappai.core.errors import UnreadableError, UnreadableMessageError
 from langgraph_nappai.core.paths import culprit
-from langgraph_nappai.format.exact import RefusedError
+from langgraph_nappai.format.exact import Objects, RefusedError
 from langgraph_nappai.format.serializer import DEFAULT, EXACT, MAY_BE_BINARY, PLAIN_ONLY, pack_tree
 from langgraph_nappai.history.backend import Row
 
@@ -32,6 +33,7 @@ _SPARE_DEPTH = 100  # a reader's call stack may be deeper than the writer's
 GAP = 10  # ticks from one row to the next, which leaves room to put a row between them
 BY_GRAPH = 0x2A17  # the clock sequence in the id of a row that a checkpointer wrote
 _STAND_IN = "row-"
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # which would make each reading of a message an edit
 _KINDS = ("Human", "AI", "System", "Chat", "Function", "Tool")
 _READABLE = {"remove", *(k.lower() for k in _KINDS), *(f"{k}MessageChunk" for k in _KINDS)}
 
@@ -57,7 +59,7 @@ class TooLargeError(ValueError):
     """A message would be stored if it were smaller."""
 
 
-def encode(item: Any, label: str, spare: int = 0) -> str:
+def encode(item: Any, label: str, objects: Objects = DEFAULT, spare: int = 0) -> str:
     """The body of a row. A refusal names the message and the part at fault, never its text."""
     message = as_message(item, label)
     refusal = f"{label} ({type(message).__name__}, id {message.id!r}) cannot be stored"
@@ -67,7 +69,7 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
         data, notes = message.model_dump(warnings="error"), _Notes([], [])
         fields = {name: getattr(message, name, dumped) for name, dumped in data.items()}
         if not _is_json(fields):
-            data = _readable(fields, ["data"], notes)
+            data = _readable(fields, ["data"], notes, objects)
         row = {"type": message.type, "data": data}
         body = _dumps(row | {name: some for name, some in notes._asdict().items() if some})
     except (TypeError, ValueError, RecursionError):
@@ -81,7 +83,7 @@ def encode(item: Any, label: str, spare: int = 0) -> str:
 def as_json(part: object) -> str:
     """Raises on what no row can hold."""
     notes = _Notes([], [])
-    return _dumps([_readable(part, [], notes), notes])
+    return _dumps([_readable(part, [], notes, DEFAULT), notes])
 
 
 def _is_json(value: object) -> bool:
@@ -106,7 +108,10 @@ class _Notes(NamedTuple):
     exact: list[Any]  # for each of the others, its path, and its serialized form in base64
 
 
-def _readable(value: Any, path: list[Any], notes: _Notes) -> Any:
+def _readable(value: Any, path: list[Any], notes: _Notes, objects: Objects) -> Any:
+    def inner(part: Any, *step: Any) -> Any:
+        return _readable(part, [*path, *step], notes, objects)
+
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -115,14 +120,14 @@ def _readable(value: Any, path: list[Any], notes: _Notes) -> Any:
         return base64.b64encode(value).decode()
     if not (kind is list or (kind is dict and all(type(key) is str for key in value))):
         with suppress(RefusedError):  # then as much of it is kept as JSON can hold
-            exact = base64.b64encode(pack_tree(value, DEFAULT)).decode()
+            exact = base64.b64encode(pack_tree(value, objects)).decode()
             notes.exact.append([path, exact])
             return _jsonable(value)
     if isinstance(value, dict):
-        return {key: _readable(part, [*path, _key(key)], notes) for key, part in value.items()}
+        return {key: inner(part, _key(key)) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_readable(part, [*path, index], notes) for index, part in enumerate(value)]
-    return _readable(value.model_dump(), path, notes) if hasattr(value, "model_dump") else value
+        return [inner(part, index) for index, part in enumerate(value)]
+    return inner(value.model_dump()) if hasattr(value, "model_dump") else value
 
 
 def _key(key: object) -> str:
@@ -133,12 +138,12 @@ def _jsonable(value: Any) -> Any:
     def other(part: Any) -> Any:
         if isinstance(part, Mapping):
             return dict(part)
-        return part.tolist() if hasattr(part, "tolist") else str(part)
+        return part.tolist() if hasattr(part, "tolist") else _ADDRESS.sub("", str(part))
 
     try:
         return to_jsonable_python(value, by_alias=False, bytes_mode="base64", fallback=other)
     except (TypeError, ValueError):
-        return ascii(value)
+        return _ADDRESS.sub("", ascii(value))
 
 
 def _fault(message: BaseMessage, label: str) -> str:

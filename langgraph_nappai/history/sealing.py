@@ -23,14 +23,18 @@ class Keys:
     """The first serializer is for writing. The others are tried as well when reading."""
 
     def __init__(self, serdes: Sequence[SerializerProtocol] = ()) -> None:
+        self.objects = serializer.DEFAULT  # keeps the values inside messages
         self.use(serdes)
 
     def use(self, serdes: Sequence[SerializerProtocol]) -> None:
         self.serdes = serdes
         self.encrypts = bool(serdes) and serializer.hides(serdes[0])
-        own = serializer.split_serde(serdes[0])[0] if serdes else serializer.DEFAULT
-        self.reader = serializer.reader_for(own)
+        if serdes:
+            self.objects = serializer.with_classes_of(self.objects, _objects_of(serdes[0]))
         self.largest_row = rows.LARGEST_SEALED if self.encrypts else rows.LARGEST_ROW
+
+    def allow_classes_of(self, serde: SerializerProtocol) -> None:
+        self.objects = serializer.with_classes_of(_objects_of(serde), self.objects)
 
     def seal(self, body: str, checksum: bool = True) -> str:
         if self.encrypts and body:
@@ -62,3 +66,7 @@ class Keys:
         if any(map(serializer.hides, self.serdes)):
             raise WrongKeyError("cannot decrypt: this transcript was stored with another key")
         raise WrongKeyError("this transcript is encrypted: pass its EncryptedSerializer as serde")
+
+
+def _objects_of(serde: SerializerProtocol) -> serializer.ExactSerializer:
+    return serializer.reader_for(serializer.split_serde(serde)[0])

@@ -201,7 +201,7 @@ class Session:
         decoded, later = [], set() if later is None else later
         for row in reversed(list(found)):
             try:
-                message = rows.decode(row, self.id, self.keys.reader)
+                message = rows.decode(row, self.id, self.keys.objects)
             except UnreadableMessageError:
                 if not self._skip_unreadable:
                     raise

@@ -22,6 +22,7 @@ from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record
 from langgraph_nappai.history import rows
 from langgraph_nappai.mirror.items import as_items, digest, is_fallback
+from langgraph_nappai.mirror.items import id_of as id_of
 
 _ROLES = ("user", "human", "assistant", "ai", "system")
 
@@ -181,10 +182,6 @@ def _overwrite(write: Any) -> list[Any] | None:
 
 def listed(write: Any) -> list[Any]:
     return write if isinstance(write, list) else [write]
-
-
-def id_of(item: Any) -> Any:
-    return item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
 
 
 def _is_removal(item: Any) -> bool:

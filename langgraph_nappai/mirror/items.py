@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 
 from langgraph_nappai.core import private
+from langgraph_nappai.format.exact import Objects
+from langgraph_nappai.format.serializer import DEFAULT
 from langgraph_nappai.history import parts, rows
 
 logger = logging.getLogger("langgraph_nappai")
@@ -40,9 +42,12 @@ class Item(NamedTuple):
         return is_system and not self.hidden
 
     def key_without_id(self) -> str:
+        return NO_ID + self.digest_with_id(None).hex()
+
+    def digest_with_id(self, id: str | None) -> bytes:
         row = json.loads(self.body)
-        row["data"]["id"] = None
-        return NO_ID + digest(json.dumps(row)).hex()
+        row["data"]["id"] = id
+        return digest(json.dumps(row))
 
 
 def digest(body: str) -> bytes:
@@ -62,13 +67,30 @@ def unique(name: str, *taken: Container[str]) -> str:
     return key
 
 
-def as_items(state: Iterable[Any], earlier: Container[str] = ()) -> list[Item]:
+def renamed(before: Mapping[str, bytes], items: list[Item]) -> dict[str, str]:
+    """New keys by old ones, if `items` go on from the messages `before`, under other ids.
+
+    A reducer may drop the ids and make up others, as `add_messages` does with a `format`.
+    """
+    pairs = [(was, item) for was, item in zip(before, items, strict=False) if was != item.key]
+    # Unless more follow, the same words under another id are another message.
+    lacks_ids = all(was.startswith(NO_ID) or item.key.startswith(NO_ID) for was, item in pairs)
+    if len(items) < len(before) + (0 if lacks_ids else 1):
+        return {}
+    if any(item.digest_with_id(was) != before[was] for was, item in pairs):
+        return {}
+    return {was: item.key for was, item in pairs}
+
+
+def as_items(
+    state: Iterable[Any], objects: Objects = DEFAULT, earlier: Container[str] = ()
+) -> list[Item]:
     items: dict[str, Item] = {}
     for given in state:
-        message, body = _storable(given)
+        message, body = _storable(given, objects)
         key = unique(message.id or NO_ID + digest(body).hex(), earlier, items)
         if not message.id:
-            body = rows.encode(message.model_copy(update={"id": key}), "a message")
+            body = rows.encode(message.model_copy(update={"id": key}), "a message", objects)
         raw = given if not isinstance(given, BaseMessage) and _is_json(given) else None
         hidden = private.is_summary(message) and len(body) < rows.LARGEST_ROW // 4  # fits a mark
         items[key] = Item(key, body, digest(body), raw, hidden)
@@ -91,11 +113,11 @@ def loadable(messages: list[Any], check: parts.Check) -> list[Any]:
     return kept
 
 
-def _storable(given: Any) -> tuple[BaseMessage, str]:
+def _storable(given: Any, objects: Objects) -> tuple[BaseMessage, str]:
     message: BaseMessage = AIMessage(_UNSTORED, id=None)
     try:
         message = rows.without_new_id(given, "an item")
-        return message, rows.encode(message, "a message", _ROOM_FOR_ID)
+        return message, rows.encode(message, "a message", objects, _ROOM_FOR_ID)
     except ValueError as refusal:
         logger.warning("the transcript gets a placeholder: %s", refusal)
     fields = {name: parts.replace_refused(part, rows.as_json) for name, part in message}
@@ -104,7 +126,7 @@ def _storable(given: Any) -> tuple[BaseMessage, str]:
         message = _retyped(message)
     for _ in range(2):
         try:
-            return message, rows.encode(message, "a message", _ROOM_FOR_ID)
+            return message, rows.encode(message, "a message", spare=_ROOM_FOR_ID)
         except rows.TooLargeError:
             message = parts.shortened(message, rows.LARGEST_MESSAGE - 4096)
         except ValueError:
@@ -164,7 +186,11 @@ def _is_json(given: object) -> bool:
 
 
 def is_fallback(item: Any) -> bool:
-    return str(getattr(item, "id", "")).startswith(UNANSWERED_PREFIX)
+    return str(id_of(item)).startswith(UNANSWERED_PREFIX)
+
+
+def id_of(item: Any) -> Any:
+    return item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
 
 
 def kind_of(item: Any) -> Any:
@@ -177,9 +203,9 @@ def kind_of(item: Any) -> Any:
 def repaired(state: list[Any], text: str = LOST) -> list[Any]:
     """The list with each tool call answered once, right after it is made, as providers demand."""
     # Each group is a message with its results, and fallback results for calls that have none.
-    groups: list[tuple[list[Any], list[ToolMessage]]] = []
+    groups: list[tuple[list[Any], list[Any]]] = []
     # Some providers give every call one id, or number them from 0 in each turn.
-    waiting: dict[str, list[tuple[int, ToolMessage | None]]] = {}
+    waiting: dict[str, list[tuple[int, Any]]] = {}
     taken_ids: set[str] = set()
     for given in state:
         try:
@@ -196,27 +222,36 @@ def repaired(state: list[Any], text: str = LOST) -> list[Any]:
                     groups[index][1].remove(fallback)
             continue
         groups.append(([given], []))
-        made: dict[str, list[tuple[int, ToolMessage | None]]] = defaultdict(list)
+        made: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for call_id, name in _calls(message) if isinstance(message, AIMessage) else ():
             fallback = None
             if name is not None:
-                id = unique(f"{UNANSWERED_PREFIX}{message and message.id}-{call_id}", taken_ids)
+                id = unique(f"{UNANSWERED_PREFIX}{id_of(given)}-{call_id}", taken_ids)
                 taken_ids.add(id)
-                fallback = ToolMessage(text, id=id, tool_call_id=call_id, name=name, status="error")
+                fallback = _result(given, name, content=text, id=id, tool_call_id=call_id)
                 groups[-1][1].append(fallback)
             made[call_id].append((len(groups) - 1, fallback))
         waiting |= made
     return [given for kept, fallbacks in groups for given in (*kept, *fallbacks)]
 
 
+def _result(call: Any, name: str, **fields: Any) -> Any:
+    """In the form of its call, as a graph that keeps dicts can use nothing else."""
+    if isinstance(call, dict):
+        return {"role" if "role" in call else "type": "tool", **fields}
+    return ToolMessage(name=name, status="error", **fields)
+
+
 def _calls(message: AIMessage) -> list[tuple[str, str | None]]:
     """The id and name of each call. One that no tool node would run gets None for its name."""
 
-    def id_of(call: Mapping[str, Any]) -> str:
+    def call_id(call: Mapping[str, Any]) -> str:
         return "" if call.get("id") is None else str(call["id"])
 
-    calls: list[tuple[str, str | None]] = [(id_of(c), c["name"]) for c in message.tool_calls]
-    calls += [(id_of(call), None) for call in message.invalid_tool_calls]
+    calls: list[tuple[str, str | None]] = [(call_id(c), c["name"]) for c in message.tool_calls]
+    calls += [(call_id(call), None) for call in message.invalid_tool_calls]
     content = () if calls or isinstance(message.content, str) else message.content
     blocks = [block for block in content if isinstance(block, dict)]
-    return calls + [(id_of(b), None) for b in blocks if b.get("type") in ("tool_use", "tool_call")]
+    return calls + [
+        (call_id(b), None) for b in blocks if b.get("type") in ("tool_use", "tool_call")
+    ]

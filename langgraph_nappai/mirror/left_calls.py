@@ -13,7 +13,7 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT
 from langgraph_nappai.mirror import channel
-from langgraph_nappai.mirror.items import is_fallback, kind_of, repaired
+from langgraph_nappai.mirror.items import id_of, is_fallback, kind_of, repaired
 
 NOT_RUN = "This tool call did not run: {}."
 CUT_SHORT = (
@@ -48,11 +48,12 @@ def with_results(
     was_waiting &= not entry.children  # a subagent may have done part of its work
     cause = "the turn was abandoned" if given is None else "a new message came first"
     text = (NOT_RUN if was_waiting else CUT_SHORT).format(cause)
-    still_open = {
-        one.id for one in repaired(channel.replay(known, [incoming or []])) if is_fallback(one)
-    }
-    old = set(map(id, known))
-    messages = [one for one in repaired(known, text) if id(one) in old or one.id in still_open]
+    afterwards = repaired(channel.replay(known, [incoming or []]))
+    still_open, old = {*map(id_of, filter(is_fallback, afterwards))}, set(map(id, known))
+    messages = [one for one in repaired(known, text) if id(one) in old or id_of(one) in still_open]
+    for one in messages:
+        if isinstance(one, dict) and id(one) not in old:
+            del one["id"]  # such dicts go to a provider as they are, which may refuse it
     if len(known) == len(before) and old.issuperset(map(id, messages)):
         return None
     return channel.with_messages(thread, key, before, messages, head, finished=True)

@@ -22,7 +22,7 @@ from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Entry, Record
 from langgraph_nappai.mirror import channel
-from langgraph_nappai.mirror.items import NO_ID, as_items
+from langgraph_nappai.mirror.items import NO_ID, as_items, id_of
 
 # In a rewind's metadata, the id of the first message that it lacks. The underscores keep it out of
 # the thread's metadata.
@@ -126,7 +126,7 @@ class Rewinder(NamedTuple):
         """The parent's messages if they serve, and those that `source` adds ahead of this one."""
         old = yield from channel.stored(self.codec, self.thread, parent, self.key)
         new = yield from channel.stored(self.codec, self.thread, source, self.key)
-        known, keys = {item.key for item in as_items(old)}, [item.key for item in as_items(new)]
+        known, keys = {*self._keys(old)}, self._keys(new)
         if message_id not in keys:
             raise ValueError(f"thread {self.thread.id!r} has no message {message_id!r} there")
         if any(key.startswith(NO_ID) for key in known.difference(keys)):
@@ -153,8 +153,11 @@ class Rewinder(NamedTuple):
     def _has(self, entry: Entry, message_id: str) -> Steps[bool]:
         messages = yield from channel.stored(self.codec, self.thread, entry.record, self.key)
         if message_id.startswith(NO_ID):
-            return any(item.key == message_id for item in as_items(messages))
-        return message_id in map(channel.id_of, messages)
+            return message_id in self._keys(messages)
+        return message_id in map(id_of, messages)
+
+    def _keys(self, messages: list[Any]) -> list[str]:
+        return [item.key for item in as_items(messages, self.codec.objects)]
 
     def _may_have(self, message_id: str) -> Callable[[list[Entry]], Steps[bool]]:
         """Looks at bytes only, as decoding every checkpoint of a long thread would take minutes."""

@@ -22,7 +22,15 @@ from langgraph_nappai.history.marks import FORMAT
 from langgraph_nappai.history.marks import read as read_mark
 from langgraph_nappai.history.session import Session, Transcript
 from langgraph_nappai.mirror.branches import Fork, TrackedRow, switch, update_spans
-from langgraph_nappai.mirror.items import NO_ID, UNANSWERED_PREFIX, Item, digest, node_of, unique
+from langgraph_nappai.mirror.items import (
+    NO_ID,
+    UNANSWERED_PREFIX,
+    Item,
+    digest,
+    node_of,
+    renamed,
+    unique,
+)
 from langgraph_nappai.mirror.originals import Originals
 
 _BYTES_PER_MESSAGE = 500
@@ -146,6 +154,8 @@ class SyncState:
     def replace(self, items: list[Item], stamp: int, fork: Fork | None = None) -> None:
         """Plan the writes for any change. Rows that the graph has never seen are left alone."""
         state = {item.key: item.digest for item in items}
+        if not fork and (names := renamed(self.digests, items)):
+            self._rename(names)
         self._follow_new_ids(items, state)
         # What a task wrote in a step that was abandoned is a branch that the graph has left.
         left = (key for key in self._tracked if key in self._ahead and key not in state)
@@ -168,6 +178,13 @@ class SyncState:
         if self._unsent is not None:
             yield from self.transcript.write(self._unsent)
             self._unsent = None
+
+    def _rename(self, names: dict[str, str]) -> None:
+        """A row outside the state gives up its key, if a message of the state now has it."""
+        taken = (self._tracked.keys() & names.values()) - names.keys()
+        names = names | {key: f"{key} {self._tracked[key].row_id}" for key in taken}
+        self._tracked = {names.get(key, key): row for key, row in self._tracked.items()}
+        self.digests = {names.get(key, key): one for key, one in self.digests.items()}
 
     def _follow_new_ids(self, items: list[Item], state: dict[str, bytes]) -> None:
         """A message that was stored without an id keeps its row when a reducer gives it one."""

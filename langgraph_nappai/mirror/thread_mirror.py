@@ -74,7 +74,7 @@ class ThreadMirror:
         if state is None or state.length is None or record.parent_id != state.cursor:
             return
         added = yield from channel.added(codec, thread, self._key, put, state.length)
-        items = as_items(added or (), () if record.delta_depths else state.digests)
+        items = as_items(added or (), codec.objects, () if record.delta_depths else state.digests)
         if added is not None and not any(state.has_seen(item.key) for item in items):
             state.append(items, record.stamp)
             state.cursor = record.id
@@ -96,7 +96,7 @@ class ThreadMirror:
             if not (before and self._keeps_messages(before, record)):
                 messages = yield from channel.stored(codec, thread, record, self._key)
                 fork = yield from self._fork(codec, thread, record, state.cursor)
-                state.replace(as_items(messages), record.stamp, fork)
+                state.replace(as_items(messages, codec.objects), record.stamp, fork)
             state.cursor, before = record.id, record
         yield from state.send()
         self.save_position(hold, head.id)
@@ -128,7 +128,7 @@ class ThreadMirror:
         before = yield from channel.stored(codec, thread, entry and entry.record, self._key)
         put = channel.with_messages(thread, self._key, before, found, head, ends_run)
         record, _ = yield from add_checkpoint(codec, hold, put)
-        state.adopt(as_items(found))
+        state.adopt(as_items(found, codec.objects))
         state.cursor, state.is_absorbed = record.id, True
         self.save_position(hold, record.id)
 
@@ -148,7 +148,7 @@ class ThreadMirror:
                 return None
             if before or at is not record or not at.parent_id:
                 messages = yield from channel.stored(codec, thread, at, self._key)
-                keys = [item.key for item in as_items(messages) if not item.hidden]
+                keys = [item.key for item in as_items(messages, codec.objects) if not item.hidden]
                 # An empty state does not say which messages came before it, but an ancestor does.
                 if before or keys or not at.parent_id:
                     return Fork(before, keys)
@@ -169,7 +169,7 @@ class ThreadMirror:
         length = len(messages)
         if base and base.writes:  # format 2 gave rows to the messages of a step that never ended
             messages = yield from channel.with_task_writes(codec, thread, base, self._key, messages)
-        items = as_items(messages)
+        items = as_items(messages, codec.objects)
         if isinstance(self.transcript, ForeignTranscript):
             self.transcript.own = items[:length]
         found = yield from state.load(Originals(items, messages))
@@ -185,7 +185,9 @@ class ThreadMirror:
         state.adopt(items, ahead=len(items) - length)
         self._state = state
         usable = repaired(found)
-        state.is_absorbed = any(_is_same(as_items(some), items) for some in (found, usable))
+        state.is_absorbed = any(
+            _is_same(as_items(some, codec.objects), items) for some in (found, usable)
+        )
         return state, None if state.is_absorbed else usable
 
 

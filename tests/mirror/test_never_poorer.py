@@ -13,12 +13,13 @@ from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, convert_to_messages
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 
-from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
+from langgraph_nappai import ExactSerializer, InMemoryChatMemory, InMemoryCheckpointer
 from langgraph_nappai.core.steps import run
-from tests.support.graphs import echo_graph, fold_messages, said, say, texts, thread
+from tests.support.graphs import echo_graph, fold_messages, put, said, say, texts, thread
 
 DAY = dt.date(2026, 1, 2)
 EXTRAS = {"found": [Document("text", metadata={"on": DAY})], "id": uuid.UUID(int=1), "pair": (1, 2)}
@@ -55,6 +56,34 @@ def test_a_transcript_has_values_exactly_for_us_and_readable_for_others(memory):
 def test_a_new_worker_keeps_what_a_transcript_cannot_hold(make_worker, make_worker_memory):
     extras, serde = {"part": Opaque()}, JsonPlusSerializer(pickle_fallback=True)
     assert extras_after_restart(make_worker, extras, make_worker_memory, serde=serde) == extras
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_a_class_that_the_checkpointer_allows_comes_back_from_a_transcript(on_sqlite, has_key):
+    serde, extras = ExactSerializer(allow=[Opaque]), {"part": Opaque()}
+    if has_key:
+        serde = EncryptedSerializer.from_pycryptodome_aes(serde, key=b"k" * 16)
+    for text in ("one", "two"):
+        memory = on_sqlite.memory("chat.db")
+        graph = echo_graph(InMemoryCheckpointer(serde, history=memory))
+        memory("t").add_message(HumanMessage("a note", additional_kwargs=extras))
+        state = graph.invoke({"messages": [HumanMessage(text, additional_kwargs=extras)]}, thread())
+    for messages in (state["messages"], memory("t").messages):
+        assert [one.additional_kwargs for one in messages] == [extras, extras, {}] * 2
+
+
+@pytest.mark.parametrize("ids", ["-a-b-", "abcde", "aa-bb"])
+def test_messages_whose_ids_a_reducer_drops_or_makes_up_are_stored_once(ids):
+    saver, config = InMemoryCheckpointer(history=(memory := InMemoryChatMemory())), thread()
+    words = ["hi", "ok", "hi", "ok", "bye"]
+    for length, letter in enumerate(ids, 1):
+        messages = [
+            HumanMessage(text).model_copy(update={"id": None if letter == "-" else f"{letter}{n}"})
+            for n, text in enumerate(words[:length])
+        ]
+        config = put(saver, config, {"messages": messages})
+    assert texts(memory("t").messages) == words
+    assert said(echo_graph(InMemoryCheckpointer(history=memory))) == words
 
 
 def test_a_new_worker_keeps_what_another_librarys_history_drops(make_worker):

@@ -1,6 +1,7 @@
 """With `history=`, no model is sent a tool call that a new message left without a result."""
 
 import contextlib
+import operator
 from typing import Annotated, TypedDict
 
 import pytest
@@ -116,3 +117,29 @@ def test_without_history_the_state_is_as_langgraph_leaves_it(is_async):
     caller.say(agent.graph, "call refund")
     caller.say(agent.graph, "never mind")
     assert agent.prompts[-1] == ["call refund", "calling", "never mind"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_graph_that_keeps_dicts_gets_a_dict(memory, restart):
+    call = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+
+    def model(state):
+        calls = [call] * (state["messages"][-1]["content"] == "refund")
+        return {"messages": [{"role": "assistant", "content": "ok", "tool_calls": calls}]}
+
+    def tool(state):
+        if state["messages"][-1]["tool_calls"]:
+            interrupt("may I?")
+
+    builder = StateGraph(TypedDict("State", {"messages": Annotated[list, operator.add]}))
+    builder.add_sequence([model, tool]).add_edge(START, "model")
+    saver = InMemoryCheckpointer(history=memory)
+    for text in ("refund", "never mind", "thanks"):
+        saver = InMemoryCheckpointer(history=memory) if restart else saver
+        given = {"messages": [{"role": "user", "content": text}]}
+        messages = builder.compile(saver).invoke(given, thread())["messages"]
+    roles = ["user", "assistant", "tool", *["user", "assistant"] * 2]
+    assert [one["role"] for one in messages] == roles
+    assert messages[2]["tool_call_id"] == "c"
+    assert restart or messages[2].keys() == {"role", "content", "tool_call_id"}
+    assert [one.text for one in memory("t").messages] == [one["content"] for one in messages]
