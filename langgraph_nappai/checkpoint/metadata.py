@@ -7,6 +7,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 from uuid import UUID
 
@@ -26,8 +27,20 @@ from langgraph_nappai.format.serializer import dump_whole, load_whole
 SECRET_NAMES = (
     *("key", "api_key", "api_keys", "token", "jwt", "secret", "secrets", "password", "passwd"),
     *("pwd", "passphrase", "auth", "authorization", "cookie", "cookies", "credential"),
-    *("credentials", "pass", "pat", "pem"),
+    *("credentials", "pass", "pat", "pem", "passwords", "passcode", "bearer", "private_key"),
+    *("secret_key", "access_key"),
 )
+# These count wherever they stand in a name, unless its last word says that it only describes one.
+_UNMISTAKABLE = {"password", "passwd", "passphrase", "secret", "apikey", "privatekey", "accesskey"}
+_DESCRIPTIONS = {
+    *("id", "name", "type", "path", "file", "url", "arn", "ref", "env", "var", "length"),
+    *("count", "required", "status", "policy", "version"),
+}
+# These say in which form a value comes, or which one it is.
+_QUALIFIERS = re.compile(
+    r"(_(v|b|base|\d|header|value|str|string|json|raw|hash|prod|dev|test|old|new))+$"
+)
+_SHORTEST_JOINED = 5  # letters; a shorter name also ends other words, as in `monkey`
 # Keys that find something, and unlock nothing.
 _LOOKUP_KEYS = {
     f"{kind}key"
@@ -76,20 +89,23 @@ class MetadataRules:
         }
 
     def is_secret(self, key: str, value: object) -> bool:
+        if key in self._indexed:
+            return False
         is_text = self._secrets and isinstance(value, str) and key != "thread_id"
         return not self._is_safe(key) or bool(is_text and has_secret(str(value)))
 
     def _names_no_secret(self, key: str) -> bool:
         """A key is safe unless its last words, as in `openaiApiKey`, spell a secret's name."""
         words = [word.lower() for word in _WORD.findall(key)]
-        endings = {
-            "".join(some[start:])
-            for some in (words, _WORD.findall("_".join(words).rstrip("_0123456789")))
-            for start in range(len(some))
-        }
-        if endings & _LOOKUP_KEYS:
-            endings.discard("key")
-        return key in self._indexed or endings.isdisjoint(self._secrets)
+        core = _QUALIFIERS.sub("", "_".join(words)).split("_")
+        found = {"".join(some[start:]) for some in (words, core) for start in range(len(some))}
+        if found & _LOOKUP_KEYS:
+            found.discard("key")
+        joined = "".join(core)  # as in `PGPASSWORD`
+        found.update(joined[start:] for start in range(len(joined) - _SHORTEST_JOINED + 1))
+        if core[-1] not in _DESCRIPTIONS:
+            found |= _UNMISTAKABLE & {*core, *map("".join, pairwise(core))}
+        return found.isdisjoint(self._secrets)
 
 
 def _is_copy(value: object, original: object) -> bool:

@@ -123,10 +123,16 @@ def mapping(given: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 def metadata_filter(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     wanted = mapping(given or {}, "filter")
-    nested = (name for value in wanted.values() if isinstance(value, Mapping) for name in value)
-    if operators := [name for name in (*wanted, *nested) if str(name).startswith("$")]:
-        raise ValueError(f"filter has no operator {operators[0]}: each value must be equal")
+    _refuse_operators(wanted)
     return wanted
+
+
+def _refuse_operators(wanted: Mapping[Any, Any]) -> None:
+    for name, value in wanted.items():
+        if str(name).startswith("$"):
+            raise ValueError(f"filter has no operator {name}: each value must be equal")
+        if isinstance(value, Mapping):
+            _refuse_operators(value)
 
 
 def check_key(text: str, name: str) -> None:

@@ -8,15 +8,28 @@ from urllib.parse import unquote
 MASK = "***"
 _SECRET = re.compile(
     r"""
-      (?<=://) [^\s:/@]* : (?P<in_url> [^\s/]+ ) @
-    | \b (?: password | passwd | pwd | api_?key | (?:access_)?token | secret | accountkey )
-        = (?P<in_pair> '(?:\\.|[^'])*' | [^\s&;]+ )
+      (?<=://) [^\s:/]* : (?P<in_url> [^\s/]+ | (?!\d+[/?\#]) [^\s:@\]]+ ) @
+    | (?<=://) (?P<as_user> [\w.~%-]{20,} ) @
+    | (?<![\w.-]) [\w.-]+ : (?P<in_dsn> [^\s:@]+ ) @ (?: tcp | unix ) \(
+    | (?: password | passwd | \bpwd | token | secret | signature | (?<=[?&]) (?: sig | key )
+        | (?: api | access | account | private | secret ) [_-]? key )
+        = (?P<in_pair> '(?:\\.|[^'\\])*' | [^\s&;]+ )
+    | (?: password | secret | token | (?: api | access | private ) _? key )
+        " \s* : \s* " (?P<in_json> (?:\\.|[^"\\])+ )
     | \b bearer \s+ (?P<bearer> [\w.~+/=-]{16,} )
+    | ^ basic \ (?P<basic> (?-i: (?= [^\s]+ [A-Z0-9=] ) ) (?: [a-z0-9+/=]{4} ){3,} ) $
+    | (?<![\w-]) (?P<by_prefix> (?-i:
+        (?: sk- | [rs]k_live_ | gh[opsu]_ | github_pat_ | xox[abp]- | lsv2_ | AIza | AstraCS: )
+        [\w:-]{20,} | eyJ [\w-]+ \. eyJ [\w-]+ \. [\w-]+ ) )
     | PRIVATE\ KEY----- (?P<private_key> [^-]+ )
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_SIGNS = ("://", "=", "bearer", "private key")
+# A text that `_SECRET` matches has one of these, in lower case.
+_SIGNS = (
+    *("@", "=", '"', "bearer", "basic ", "private key", "sk-", "k_live_", "github_pat_"),
+    *("gho_", "ghp_", "ghs_", "ghu_", "xox", "lsv2_", "aiza", "astracs:", "eyj"),
+)
 _PASSWORDS = (
     re.compile(r"://[^:/]*:(.+)@", re.DOTALL),
     re.compile(r"password\s*=\s*('(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE),
@@ -25,7 +38,7 @@ _PASSWORDS = (
 
 
 def has_secret(text: str) -> bool:
-    return _SECRET.search(text) is not None
+    return masked(text) != text
 
 
 def masked(text: str) -> str:

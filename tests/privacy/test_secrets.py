@@ -9,14 +9,37 @@ from langgraph_nappai import InMemoryCheckpointer, StorageError
 from tests.support.graphs import echo_graph, say, thread
 
 NAMES = "aws_secret_access_key privateKey Cookie credentials openai_key API_KEY_2 db-passwd x_auth"
+NAMES += " PGPASSWORD accesstoken OPENAIAPIKEY secretkey SECRET_KEY_BASE api_key_openai password_db"
+NAMES += " auth_header credentials_json private_key_b64 token_v2 bearer"
 FORMS = [
     "postgresql://app:hunter2@db/shop",
     "redis://:hunter2@cache",
     "host=db password=hunter2",
     "https://example.com/?api_key=hunter2",
     "Bearer hunter2hunter2hunter2",
+    "Basic aHVudGVyMjpodW50ZXIy",
+    "postgresql://app:hunter2/x@db/shop",
+    "postgresql://app@corp:hunter2@db/shop",
+    "https://hunter2hunter2hunter2@example.com/repo",
+    "app:hunter2@tcp(db)/shop",
+    "https://example.com/?client_secret=hunter2",
+    "https://example.com/file?sv=1&sig=hunter2",
+    "Endpoint=sb://bus;SharedAccessKey=hunter2",
+    '{"user": "app", "password": "hunter2"}',
+    "sk-proj-hunter2hunter2hunter2",
+    "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.hunter2",
 ]
 HARMLESS = {"max_tokens": 5, "cache_key": "a", "monkey": 1, "url": "https://example.com:8/a@b"}
+HARMLESS |= dict.fromkeys(
+    ["token_limit", "tokenizer", "secretary", "secret_name", "author", "bypass", "auth_type"], "a"
+)
+HARMLESS |= {
+    "plan": "Basic subscription",
+    "profile": "http://[::1]:80/@ana",
+    "repository": "ssh://git@example.com/a",
+    "job": "task-0123456789012345678901234",
+    "query": "max_tokens=5&sort_key=a",
+}
 
 
 def test_secrets_are_told_by_their_names_and_forms(on_sqlite):
@@ -27,6 +50,17 @@ def test_secrets_are_told_by_their_names_and_forms(on_sqlite):
     say(echo_graph(saver), "hi", thread(**secrets, **HARMLESS, shop_key="7"))
     assert b"hunter2" not in on_sqlite.contents()
     assert saver.get_thread("t").metadata == HARMLESS | {"shop_key": "7"}
+
+
+def test_an_indexed_entry_is_stored_whatever_it_looks_like():
+    saver, user = InMemoryCheckpointer(), "sk-0123456789012345678901234"
+    say(echo_graph(saver), "hi", thread(user_id=user))
+    assert saver.delete_threads(filter={"user_id": user}) == ["t"]
+
+
+def test_an_operator_is_refused_at_any_depth_of_a_filter():
+    with pytest.raises(ValueError, match=r"no operator \$ne"):
+        InMemoryCheckpointer().delete_threads(filter={"plan": {"tier": {"$ne": "free"}}})
 
 
 def test_a_key_is_not_shared_by_accident_from_another_os_thread():
