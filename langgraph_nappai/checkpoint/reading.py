@@ -12,6 +12,8 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
     PendingWrite,
 )
+from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.types import Interrupt
 
 from langgraph_nappai.checkpoint import transcript_channel
 from langgraph_nappai.checkpoint.backend import Thread
@@ -99,10 +101,15 @@ def pending_writes(
             if index < 0 or not (gives_way or (task_id, index) in chosen):
                 chosen[task_id, index] = (batch.task_path, task_id, index, channel, data)
     return [
-        (task_id, channel, codec.load(data))
+        (task_id, channel, _as_langgraph_reads(channel, codec.load(data)))
         for _, task_id, _, channel, data in sorted(chosen.values())
         if channels is None or channel in channels
     ]
+
+
+def _as_langgraph_reads(channel: str, written: Any) -> Any:
+    """LangGraph 0.2 stored a question by itself, where later releases expect a list."""
+    return [written] if channel == INTERRUPT and isinstance(written, Interrupt) else written
 
 
 def writes_before(child: Record, parent: Entry) -> list[Writes]:

@@ -177,7 +177,8 @@ def _check_orphan(thread: Thread, put: PutRequest, parent_id: str, is_hidden: bo
     began_empty = step == -1 or (step, source) == (0, "update")
     versions, counters = put.checkpoint["channel_versions"], put.metadata.get(DELTA_COUNTERS, ())
     lost_deltas = (put.is_by_run or is_hidden) and any(name in versions for name in counters)
-    if (began_empty and put.ns == ROOT) or lost_deltas:
+    # Older LangGraph does not say whether an update_state needs its parent.
+    if (began_empty and put.ns == ROOT) or lost_deltas or (is_hidden and source == "update"):
         raise missing(thread.id, parent_id)
 
 

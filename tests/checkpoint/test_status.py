@@ -7,6 +7,7 @@ import operator
 import random
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Annotated, TypedDict
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.graphs import thread
 
 STATUSES = ["finished", "interrupted", "error", "paused", "pending"]
 DURABILITIES = ["sync", "async", "exit"]
+IS_OLDEST = version("langgraph") == "1.2.0"
 
 
 class Log(TypedDict):
@@ -87,8 +89,10 @@ async def fail(_):
 class Worker:
     """Runs a graph until it stops, or hangs up on it once a node stalls."""
 
-    def __init__(self, saver, durability="sync"):
+    def __init__(self, saver, durability="sync", has_handlers=False):
         self.saver, self.durability = saver, durability
+        # While it streams messages, the oldest LangGraph raises an error that was handled.
+        self.stream_mode = "values" if has_handlers and IS_OLDEST else "messages"
         self.stalled = asyncio.Event()
 
     async def stall(self, _):
@@ -97,7 +101,7 @@ class Worker:
 
     async def run(self, graph, given, name="t"):
         async def listen():
-            options = {"stream_mode": "messages", "durability": self.durability}
+            options = {"stream_mode": self.stream_mode, "durability": self.durability}
             with suppress(Exception, Killed):
                 async for _ in graph.astream(given, thread(name), **options):
                     pass
@@ -136,7 +140,8 @@ async def test_an_approval_that_was_acted_on_is_not_asked_for_again(saver, nesti
     async def die(_):
         raise Killed
 
-    worker, graph = Worker(saver), nest(chain(ask, work, die), *nestings).compile(saver)
+    worker = Worker(saver, has_handlers="handler" in nestings[0])
+    graph = nest(chain(ask, work, die), *nestings).compile(saver)
     waiting = await worker.run(graph, {"log": []})
     assert (waiting.status, saver.get_thread("t")) == ("interrupted", waiting)
     kill_after(saver, lambda config, writes: "Killed" in repr(writes))
@@ -241,7 +246,7 @@ async def test_hanging_up_leaves_an_unanswered_question_in_the_inbox(saver):
 @pytest.mark.parametrize(("handler", "status"), [(ask, "interrupted"), (fail, "error")])
 async def test_a_handled_error_gives_way_to_its_handler(saver, handler, status):
     graph = chain(fail, error_handler=handler).compile(saver)
-    now = await Worker(saver).run(graph, {"log": []})
+    now = await Worker(saver, has_handlers=True).run(graph, {"log": []})
     assert (now.status, len(now.errors)) == (status, status == "error")
 
 
@@ -349,7 +354,9 @@ def questions(graph, config):
 
     def walk(state):
         for one in state.tasks:
-            if one.name in state.next and one.result is None:
+            # The oldest LangGraph takes a task for finished once it has had any answer.
+            is_due = IS_OLDEST or one.name in state.next
+            if is_due and (not one.result if IS_OLDEST else one.result is None):
                 yield from walk(one.state) if one.state and one.state.metadata else one.interrupts
 
     return state, {one.id for one in walk(state)}

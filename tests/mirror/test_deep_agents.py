@@ -1,5 +1,7 @@
 """A deep agent, whose reducer and summaries make assumptions about the list of messages."""
 
+from importlib.metadata import version
+
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -40,6 +42,8 @@ def test_raw_inputs_come_back_as_messages(make_saver, memory, given):
 @pytest.fixture
 def summarized(make_saver, memory):
     """An agent whose model sees a summary in place of the first five messages."""
+    if version("deepagents").startswith("0.6."):
+        pytest.skip("this deepagents does not let its summarizer be replaced")
     shop, model = Shop(), FakeListChatModel(responses=["a private chat", "a second summary"])
     summarize = summarization.SummarizationMiddleware(
         model,

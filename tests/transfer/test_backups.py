@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
-from langchain_core.messages import RemoveMessage
+from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -142,7 +142,9 @@ def test_the_copy_is_readable_with_the_targets_serializer_alone(on_shared, chang
     old, new = (SERDES[name] for name in change.split())
     source, name = on_shared.saver(serde=old()), on_shared.prefix()
     for words in (text(3000, 1), text(3000, 2), "ask"):
-        say(echo_graph(source, kind), words, thread(user_id="u1"))
+        # Without an id, older LangGraph makes a new one each time that it replays a message.
+        given = {"messages": [HumanMessage(words, id=words[:20])]}
+        echo_graph(source, kind).invoke(given, thread(user_id="u1"))
     source.save({"n": 1}, "draft", thread_id="t")
     source.save({"n": 2}, "settings", shared=True)
     assert not copy_threads(source, on_shared.saver(name, serde=new())).failed
