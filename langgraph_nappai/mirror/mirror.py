@@ -63,7 +63,7 @@ class Mirror:
         self._key = key.strip()
         self._turns = turns
         self._busy: KeyedLock[object] = KeyedLock()
-        self._backlog = Backlog(lambda: run(self.flush()))
+        self._backlog = Backlog(lambda: run(self.flush(gives_way=True)))
 
     def absorb(self, codec: Codec, hold: Hold) -> Steps[None]:
         """Catch up, and store a checkpoint if others have changed the transcript."""
@@ -156,11 +156,12 @@ class Mirror:
     def backlog(self) -> int:
         return len(self._backlog.threads)
 
-    def flush(self) -> Steps[None]:
+    def flush(self, *, gives_way: bool = False) -> Steps[None]:
+        """With `gives_way`, a thread that a run has is not waited for."""
         due = self._backlog.threads.copy()
         # Sessions that keep failing come last, so that no other waits for their timeouts.
         names = sorted(due, key=lambda name: due[name].failures)
-        attempts = (self._try_to_flush(name, due[name]) for name in names)
+        attempts = (self._try_to_flush(name, due[name], gives_way) for name in names)
         results = yield from together(attempts, _FLUSHED_AT_ONCE)
         if failures := [error for error in results if error]:
             raise StorageError(
@@ -170,7 +171,9 @@ class Mirror:
     def close(self) -> Steps[None]:
         return self.flush() if self._backlog.close() else DONE
 
-    def _try_to_flush(self, thread_id: str, behind: BacklogEntry) -> Steps[NappaiError | None]:
+    def _try_to_flush(
+        self, thread_id: str, behind: BacklogEntry, gives_way: bool
+    ) -> Steps[NappaiError | None]:
         def project(turn: Turn) -> Steps[None]:
             if not turn.is_inside_run:
                 yield from self._project(turn.hold.thread.codec(behind.serde), turn.hold)
@@ -178,7 +181,7 @@ class Mirror:
         turns = self._turns
         try:
             yield from turns.during(
-                thread_id, "write", project, turns.write_timeout, gives_way=True
+                thread_id, "write", project, turns.write_timeout, gives_way=gives_way
             )
         except NappaiError as error:
             behind.failures += 1

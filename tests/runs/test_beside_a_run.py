@@ -27,6 +27,7 @@ from tests.runs.support import (
     stored,
     turns,
 )
+from tests.support import faults
 from tests.support.chat_worker import until
 from tests.support.graphs import echo_graph, said, say, texts, thread
 
@@ -306,3 +307,17 @@ def test_a_lock_that_another_worker_has_deleted_does_not_hide_its_blocks_error(m
 
     with pytest.raises(ZeroDivisionError):
         block()
+
+
+def test_a_flush_waits_for_the_run_that_has_the_thread(make_saver, gate, monkeypatch):
+    faults.postpone_retries(monkeypatch)
+    saver = make_saver(history=(memory := InMemoryChatMemory()))
+    say(echo_graph(saver), "one")
+    with contextlib.ExitStack() as outage:
+        outage.enter_context(faults.outage(memory))
+        say(echo_graph(saver), "two")
+        with gate.holding(say, echo_graph(saver, during=gate), "three"):
+            outage.close()
+            assert still_waits(flushing := start(saver.flush))
+    flushing.result(PATIENCE)
+    assert texts(memory("t").messages) == turns("one", "two", "three")
