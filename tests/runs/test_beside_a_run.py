@@ -318,6 +318,7 @@ def test_a_flush_waits_for_the_run_that_has_the_thread(make_saver, gate, monkeyp
         say(echo_graph(saver), "two")
         with gate.holding(say, echo_graph(saver, during=gate), "three"):
             outage.close()
-            assert still_waits(flushing := start(saver.flush))
+            flushing = start(saver.flush)
+            assert still_waits(flushing)
     flushing.result(PATIENCE)
     assert texts(memory("t").messages) == turns("one", "two", "three")

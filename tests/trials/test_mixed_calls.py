@@ -7,6 +7,7 @@ import os
 import random
 import time
 from collections import Counter
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage
@@ -14,11 +15,12 @@ from langgraph.types import Command, interrupt
 
 from langgraph_nappai import InMemoryChatMemory, ResumeError, ThreadBusyError, ThreadDeletedError
 from tests.runs.support import DURABILITIES, in_a_row, message, start
-from tests.support.graphs import said, texts, thread
+from tests.support.graphs import message_channel, said, texts, thread
 
 pytestmark = pytest.mark.trial
 
 NAMES = ("a", "b", "c")
+SHAPES = ("flat", "nested", "delta")
 CALLS = 60
 SEEDS = range(*map(int, os.environ.get("NAPPAI_SEEDS", "0:3").split(":")))
 
@@ -26,8 +28,8 @@ SEEDS = range(*map(int, os.environ.get("NAPPAI_SEEDS", "0:3").split(":")))
 class World:
     """What the callers share, and what they were told."""
 
-    def __init__(self, peers, deletes):
-        self.peers, self.deletes = peers, deletes
+    def __init__(self, peers, deletes, shape):
+        self.peers, self.deletes, self.shape = peers, deletes, shape
         self.numbers = itertools.count()
         self.acknowledged = []  # the thread, the text, and when the turn began
         self.deleted_at = dict.fromkeys(NAMES, 0.0)  # when its last delete ended
@@ -50,7 +52,14 @@ class World:
         def reply(state):
             return {"messages": [AIMessage(f"re: {state.get('note')}")]}
 
-        return in_a_row(think=think, reply=reply).compile(checkpointer=saver)
+        channel = message_channel("delta" if self.shape == "delta" else "add_messages")
+
+        class State(TypedDict):
+            messages: Annotated[list, channel]
+            note: str
+
+        first = in_a_row(State, think=think).compile() if self.shape == "nested" else think
+        return in_a_row(State, first=first, reply=reply).compile(checkpointer=saver)
 
 
 class Caller:
@@ -68,7 +77,7 @@ class Caller:
 
     async def work(self):
         kinds = [self.say] * 5 + [self.answer] * 2 + [self.stream, self.update, self.read]
-        kinds += [self.prune, self.lock, self.tend, self.search]
+        kinds += [self.prune, self.lock, self.tend, self.search, self.operate, self.label]
         kinds += [self.cancel] * 2 * self.is_async + [self.delete] * self.world.deletes
         for _ in range(CALLS):
             with contextlib.suppress(*[ThreadDeletedError] * self.world.deletes):
@@ -93,6 +102,26 @@ class Caller:
         for question in info.interrupts if info else ():
             with contextlib.suppress(ResumeError, ZeroDivisionError):
                 await self.invoke(name, Command(resume={question.id: question.id}))
+
+    async def operate(self, name):
+        info = await self.call(self.saver, "get_thread", name)
+        with contextlib.suppress(ResumeError, ZeroDivisionError):
+            if info and info.interrupts:
+                answers = {one.id: one.id for one in info.interrupts}
+                await self.call(self.saver, "answer", self.graph, name, answers, by="ana")
+            elif info and info.status == "error":
+                await self.call(self.saver, "abandon", self.graph, name)
+            else:
+                await self.call(self.saver, "take_over", self.graph)
+
+    async def label(self, name):
+        key = f"key {id(self)}"
+        number = next(self.world.numbers)
+        await self.call(self.saver, "save", number, key, thread_id=name)
+        found = await self.call(self.saver, "load", key, thread_id=name)
+        assert self.world.deletes or found.state == number
+        with contextlib.suppress(ValueError):  # it does not exist
+            await self.call(self.saver, "update_thread", name, {"user_id": f"user {number % 2}"})
 
     async def stream(self, name):
         given = message(f"hi {next(self.world.numbers)}")
@@ -149,10 +178,8 @@ class Caller:
         await self.call(self.saver, "delete_thread", copy)
 
     async def delete(self, name):
-        try:
-            await self.call(self.saver, "delete_thread", name)
-        finally:
-            self.world.deleted_at[name] = time.monotonic()
+        await self.call(self.saver, "delete_thread", name)
+        self.world.deleted_at[name] = time.monotonic()
 
 
 def run_blocking(caller):
@@ -171,7 +198,8 @@ async def run_async(callers):
 def test_no_call_hangs_and_no_turn_is_lost(make_saver, make_peers, has_history, deletes, seed):
     storage = getattr(make_saver, "__self__", None)
     memory = (storage.memory if storage else InMemoryChatMemory)() if has_history else None
-    world = World(make_peers(history=memory, keep_last=3 if seed % 2 else None), deletes)
+    peers = make_peers(history=memory, keep_last=3 if seed % 2 else None)
+    world = World(peers, deletes, SHAPES[seed % len(SHAPES)])
     callers = [Caller(world, f"{seed} {number}", number >= 3) for number in range(6)]
     running = [start(run_blocking, caller) for caller in callers[:3]]
     running.append(start(asyncio.run, run_async(callers[3:])))
@@ -191,5 +219,7 @@ def test_no_call_hangs_and_no_turn_is_lost(make_saver, make_peers, has_history, 
         assert {t for n, t, at in world.acknowledged if n == name and at > since} <= set(spoken)
         if info:
             assert name in [one.thread_id for one in saver.list_threads(status=info.status)]
+            found = saver.list_threads(filter=info.metadata)
+            assert name in [one.thread_id for one in found]
         if memory and info and info.status == "finished":
             assert texts(memory(name).messages) == spoken
