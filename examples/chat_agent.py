@@ -13,9 +13,7 @@ from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 
-from langgraph_nappai import (
-    RecentMessagesMiddleware,
-)
+from langgraph_nappai import RecentMessagesMiddleware
 
 logger = logging.getLogger("uvicorn.error")
 

@@ -141,7 +141,7 @@ async def edit_and_regenerate(user: User, chat: Name, message_id: Name, message:
 
 @app.delete("/chats/{chat}/turn")
 async def abandon(user: User, chat: Name):
-    return {"abandoned": await checkpointer.aabandon(agent, f"{user}:{chat}")}
+    return {"abandoned": await checkpointer.aabandon(agent, f"{user}:{chat}", by=user)}
 
 
 @app.get("/chats/{chat}/messages")

@@ -41,6 +41,9 @@ def threads(
     expired: Annotated[
         bool, typer.Option("--include-expired", help="Also those with only a transcript left.")
     ] = False,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="Only those not written for so long.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=0, help="How many at most; 0 for all.")] = 50,
     before: Annotated[
         str | None, typer.Option(metavar="CURSOR", help="Go on after this thread of a list.")
@@ -56,6 +59,7 @@ def threads(
             limit=limit or None,
             before=before,
             locked=locked,
+            older_than=older_than,
             include_expired=expired,
         )
     if as_json:

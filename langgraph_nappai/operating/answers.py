@@ -38,19 +38,22 @@ class ToolCallToApprove(NamedTuple):
 def is_batched(question: Any) -> bool:
     """Whether one answer has a list of decisions, and not a single one."""
     value = question.value
-    requests = value.get("action_requests") if isinstance(value, Mapping) else None
-    return isinstance(requests, list) and "review_configs" in value and all(map(_is_call, requests))
+    fields = value if isinstance(value, Mapping) else {}
+    requests, configs = fields.get("action_requests"), fields.get("review_configs")
+    if not (isinstance(requests, list) and isinstance(configs, list) and requests):
+        return False
+    return all(map(_is_call, requests)) and all(isinstance(one, Mapping) for one in configs)
 
 
 def calls_in(question: Any) -> list[ToolCallToApprove]:
     """The calls of either of LangChain's shapes of approval. Any other question has none."""
     value = question.value
     if is_batched(question):
-        configs = {one.get("action_name"): one for one in value["review_configs"]}
+        configs = {str(one.get("action_name")): one for one in value["review_configs"]}
         return [
             _call(one, config.get("allowed_decisions"), config.get("args_schema"))
             for one in value["action_requests"]
-            for config in [configs.get(one["name"], {})]
+            for config in [configs.get(str(one["name"]), {})]
         ]
     if _is_call(value) and value.get("type") == "tool_approval":
         schema = schema_of(question) or {}
@@ -106,7 +109,8 @@ def _is_call(value: Any) -> bool:
 
 
 def _call(request: Any, allowed: Any, args_schema: Any = None) -> ToolCallToApprove:
-    decisions = [one for one in DECISIONS if one in (allowed or DECISIONS)]
+    is_limited = isinstance(allowed, list | tuple) and allowed
+    decisions = [one for one in DECISIONS if not is_limited or one in allowed]
     description = str(request.get("description") or "")
     return ToolCallToApprove(
         str(request["name"]), request["args"], description, decisions, args_schema

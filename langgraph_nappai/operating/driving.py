@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 from pydantic import ValidationError
@@ -85,7 +84,7 @@ class DrivingSaver(InspectableSaver):
             thread = yield from self.threads.turns.read(name)
             return (yield from agents.askers(thread.codec(self.serde), thread, graph, by_id))
 
-        graph, refusals = self._bound(graph), Refusals()
+        graph, refusals = self._bound(graph), Refusals(name)
         askers = yield from retrying(find_askers)  # an id keeps its asker, so this stays true
 
         def check(thread: Thread, progress: Progress) -> None:
@@ -100,18 +99,9 @@ class DrivingSaver(InspectableSaver):
                     raise ResumeError(f"thread {name!r} cannot take this answer: {cause}")
 
         expectation = Expectation(name, check, self.threads.turns.busy_timeout, person)
-        # In older LangGraph, the callbacks of a call replace those of its graph.
-        config: Any = invoke_options.get("config") or {}
-        if config.get("callbacks"):
-            invoke_options["config"] = merge_configs(config, {"callbacks": [refusals]})
-        else:
-            graph = graph.with_config(callbacks=[refusals])
-        result = yield from self._invoke(graph, Command(resume=by_id), expectation, invoke_options)
-        if refusals.stopped:
-            raise ResumeError(
-                f"this graph would run {refusals.stopped[0]!r} whatever the answer is, so in "
-                f"thread {name!r} that call still waits: approve it, or abandon the turn"
-            )
+        watched, options = refusals.watching(graph, invoke_options)
+        result = yield from self._invoke(watched, Command(resume=by_id), expectation, options)
+        refusals.check_none_was_stopped()
         return result
 
     def _resume(self, graph: Graph, thread: ThreadInfo, **invoke_options: Any) -> Steps[Any]:

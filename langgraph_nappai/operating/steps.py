@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 
 from langgraph_nappai.checkpoint import reading, transcript_channel
@@ -23,6 +22,7 @@ from langgraph_nappai.operating.tokens import Tokens
 
 ABANDONED = "nappai_abandoned"  # in the metadata of `abandon`'s checkpoint: who did it, or True
 _RESULT = "__return__"  # what a `@task` returned
+_WHOLE_STATE = "__root__"  # the one channel of a state that has no keys
 UNFINISHED = "+"  # follows a checkpoint's id, for the step that began there and has not ended
 
 
@@ -231,7 +231,7 @@ class _Reader:
         changes = {
             name: value
             for name, value in written.items()
-            if not (name in WRITES_IDX_MAP or private.is_trigger(name) or name.startswith("__"))
+            if name == _WHOLE_STATE or not (private.is_trigger(name) or name.startswith("__"))
         }
         if written.get(_RESULT) is not None:
             changes["return"] = written[_RESULT]

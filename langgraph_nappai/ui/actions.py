@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
 from datetime import datetime
 from typing import NamedTuple
 from urllib.parse import quote
 
+from cachetools import LRUCache
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from langgraph_nappai.checkpoint.status import ThreadInfo, parse_status
 from langgraph_nappai.checkpointer import Checkpointer
@@ -21,6 +25,7 @@ from langgraph_nappai.ui.jobs import Job, Jobs
 from langgraph_nappai.ui.rendering import Visit
 from langgraph_nappai.ui.views import forms_of
 
+Act = Callable[[Visit, Typed], Response]
 NAME_COOKIE = "nappai_name"
 _PATIENCE = 0.7  # seconds, after which a run is shown as working
 _BUSY = "Someone else is working on this thread right now, so nothing was sent."
@@ -36,12 +41,23 @@ class Actions:
     def __init__(self, saver: Checkpointer, jobs: Jobs | None) -> None:
         self._saver = saver
         self._given_jobs = jobs
+        self._started: LRUCache[bytes, Response] = LRUCache(1000)
+        self._guard = threading.Lock()
 
     @property
     def _jobs(self) -> Jobs:
         if self._given_jobs is None:
             raise HTTPException(403, "This page only reads. Start it with a graph to answer.")
         return self._given_jobs
+
+    def once(self, act: Act, visit: Visit, typed: Typed) -> Response:
+        """A browser shows the reply to the last click, which must be that of the first."""
+        key = hashlib.sha256(ascii([str(visit.request.url), typed]).encode()).digest()
+        with self._guard:
+            response = self._started.get(key) or act(visit, typed)
+            if isinstance(response, RedirectResponse):
+                self._started[key] = response
+        return response
 
     def answer(self, visit: Visit, typed: Typed) -> Response:
         jobs, seen = self._jobs, self._seen(visit)
@@ -106,9 +122,9 @@ class Actions:
         return dataclasses.replace(thread, status=status, updated_at=moment)
 
     def _why_too_late(self, thread_id: str) -> str:
-        steps = self._saver.list_steps(thread_id, limit=6)
-        names = [by for step in steps for task in step.tasks for by in task.answered_by]
-        last = f" The last to answer here was {names[0]}." if names else ""
+        thread = self._saver.get_thread(thread_id)
+        name = thread and thread.metadata.get("answered_by")
+        last = f" The last to answer here was {name}." if name else ""
         return f"Nothing was done: this was answered already, or the thread has moved on.{last}"
 
 

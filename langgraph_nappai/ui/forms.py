@@ -143,14 +143,15 @@ class Form:
         return fields
 
     def _asked(self, schema: dict[str, Any]) -> list[Field]:
-        properties = schema.get("properties", {})
+        whole = _resolved(schema, schema)  # a model that refers to itself is a reference
+        properties = whole.get("properties", {})
         if not 0 < len(properties) <= _MOST_FIELDS:
             return [
                 _field(f"{self.name}.answer", "", {**schema, "title": "Your answer"}, schema, True)
             ]
         return [
             _field(
-                f"{self.name}.answer.{number}", key, one, schema, key in schema.get("required", ())
+                f"{self.name}.answer.{number}", key, one, schema, key in whole.get("required", ())
             )
             for number, (key, one) in enumerate(properties.items())
         ]
@@ -190,11 +191,15 @@ def _field(name: str, key: str, given: Any, root: dict[str, Any], is_required: b
 
 def _resolved(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     """Pydantic writes an optional value as a union with null, and an enum as a reference."""
-    others = [one for one in schema.get("anyOf", ()) if one != {"type": "null"}]
+    types = schema.get("type")
+    union = [{**schema, "type": one} for one in types] if isinstance(types, list) else []
+    parts = (one if isinstance(one, dict) else {} for one in schema.get("anyOf", union))
+    others = [one for one in parts if one.get("type") != "null"]
     is_decimal = [one.get("type") for one in others] == ["number", "string"]
     schema = others[0] if len(others) == 1 or is_decimal else schema
     named: dict[str, Any] = root.get("$defs", {})
-    return dict(named.get(schema.get("$ref", "").removeprefix("#/$defs/"), schema))
+    found = named.get(schema.get("$ref", "").removeprefix("#/$defs/"), schema)
+    return found if isinstance(found, dict) else {}  # `true` is a schema too
 
 
 def _is_lines(value: Any) -> bool:

@@ -15,6 +15,7 @@ from cachetools import LRUCache
 from langgraph_nappai.checkpoint.status import ThreadInfo
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.operating.agents import Graph
+from langgraph_nappai.operating.refusals import Refusals
 
 
 class Job(NamedTuple):
@@ -40,11 +41,11 @@ class Jobs:
 
     def answer(self, seen: ThreadInfo, answers: dict[str, Any], by: str) -> Job:
         run = self._saver.aanswer(self.graph, seen, answers, by=by, **self._options)
-        return self._start(seen, "Your answer was sent.", lambda: self._run(seen, run))
+        return self._start(seen, "Your answer was sent.", lambda: self._run(seen, run, answers, by))
 
     def resume(self, seen: ThreadInfo) -> Job:
         run = self._saver.aresume(self.graph, seen, **self._options)
-        return self._start(seen, "The run went on.", lambda: self._run(seen, run))
+        return self._start(seen, "The run went on.", lambda: self._run(seen, run, {}, ""))
 
     def abandon(self, seen: ThreadInfo, by: str) -> Job:
         done = "The turn was abandoned, and the chat can go on."
@@ -67,7 +68,9 @@ class Jobs:
             self._known[job.id] = job
         return job
 
-    def _run(self, seen: ThreadInfo, run: Coroutine[Any, Any, Any]) -> None:
+    def _run(
+        self, seen: ThreadInfo, run: Coroutine[Any, Any, Any], answers: dict[str, Any], by: str
+    ) -> None:
         """An async run takes nodes and tools of both kinds, but not blocking-only middleware."""
         try:
             asyncio.run_coroutine_threadsafe(run, self.loop or self._own_loop).result()
@@ -75,4 +78,14 @@ class Jobs:
             stopped = self._saver.get_thread(seen.thread_id)
             if not (stopped and stopped.status == "error" and "async" in str(error).lower()):
                 raise
-            self._saver.resume(self.graph, stopped, **self._options)
+            refusals = Refusals(seen.thread_id)
+            for question in (one for one in seen.interrupts if one.id in answers):
+                refusals.add(question, answers[question.id])
+            graph, options = refusals.watching(self.graph, self._options)
+            # The middleware may have failed ahead of a question, which then still waits.
+            unused = {one.id: answers[one.id] for one in stopped.interrupts if one.id in answers}
+            if unused:
+                self._saver.answer(graph, seen, unused, by=by, **options)
+            else:
+                self._saver.resume(graph, stopped, **options)
+            refusals.check_none_was_stopped()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
+from uuid import uuid4
 
 import jinja2
 from markupsafe import Markup
@@ -54,6 +55,7 @@ class Visit:
     """One request, and the ways to answer it."""
 
     def __init__(self, request: Request, shower: Shower, context: Mapping[str, Any]) -> None:
+        self.id = uuid4().hex  # tells one person's second click from another person's first
         self.request = request
         self.query = dict(request.query_params)
         self.shower = shower

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from urllib.parse import parse_qsl, unquote
 
 from starlette.applications import Starlette
@@ -17,7 +18,7 @@ from starlette.staticfiles import StaticFiles
 from langgraph_nappai.checkpointer import Checkpointer
 from langgraph_nappai.core.errors import NappaiError, reason_of
 from langgraph_nappai.operating.showing import Shower
-from langgraph_nappai.ui.actions import NAME_COOKIE, Actions
+from langgraph_nappai.ui.actions import NAME_COOKIE, Act, Actions
 from langgraph_nappai.ui.jobs import Jobs
 from langgraph_nappai.ui.rendering import Visit
 from langgraph_nappai.ui.views import Views
@@ -58,13 +59,14 @@ def make_app(saver: Checkpointer, jobs: Jobs | None) -> Starlette:
     def reading(path: str, view: Callable[[Visit], Response]) -> Route:
         return Route(path, lambda request: respond(request, view))
 
-    def acting(path: str, act: Callable[[Visit, dict[str, str]], Response]) -> Route:
+    def acting(path: str, act: Act) -> Route:
         async def endpoint(request: Request) -> Response:
             if int(request.headers.get("content-length", _LARGEST_FORM + 1)) > _LARGEST_FORM:
                 return Response("An answer may take 2 MB at most.", 413, media_type="text/plain")
             body = (await request.body()).decode(errors="replace")
             typed = dict(parse_qsl(body, keep_blank_values=True))
-            return await run_in_threadpool(respond, request, lambda visit: act(visit, typed))
+            view = partial(actions.once, act, typed=typed)
+            return await run_in_threadpool(respond, request, view)
 
         return Route(path, endpoint, methods=["POST"])
 

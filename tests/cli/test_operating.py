@@ -80,6 +80,14 @@ def test_without_a_graph_the_page_reads_and_imports_no_class(file):
         assert "fail now" in get("/thread", id="broke").text
 
 
+@pytest.mark.usefixtures("app")
+def test_with_a_graph_the_page_offers_to_answer(file):
+    with SqliteCheckpointer(file) as saver:
+        Shop().agent(saver).invoke({"messages": [("user", "refund")]}, config("t"))
+    with serving("--graph", "shop_app:own") as get:
+        assert "Send answer" in get("/thread", id="t").text
+
+
 def test_the_demo_has_a_question_to_answer():
     with serving("--demo") as get:
         assert "Send answer" in get("/inbox").text

@@ -41,6 +41,8 @@ def test_threads_by_status_and_metadata(ask):
         (["--filter", "user_id=ana", "--filter", "vip:=true"], ["done"]),
         (["--filter", "user_id=nobody"], []),
         (["--locked"], []),
+        (["--older-than", "0"], ["broke", "waits", "done"]),
+        (["--older-than", "86400"], []),
     ]:
         assert ids(ask("threads", "--json", *options)) == expected
 

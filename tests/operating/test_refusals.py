@@ -94,7 +94,7 @@ def test_a_graph_that_no_longer_asks_is_found_and_takes_no_rejection(bank, place
     ],
 )
 def test_where_only_the_run_can_tell_the_call_goes_on_waiting(
-    bank, call, place, asked, mode, decision
+    bank, call, caplog, place, asked, mode, decision
 ):
     saver, new = bank.saver, bank.graph(place, mode | {"interrupt_on": asked})
     say(bank.graph(place, mode), "go")
@@ -104,6 +104,7 @@ def test_where_only_the_run_can_tell_the_call_goes_on_waiting(
         assert (bank.paid, saver.get_thread("t").status) == ([], "interrupted")
     call(saver, "answer", new, "t", bank.answers({"type": "approve"}))
     assert (bank.paid, saver.get_thread("t").status) == ([9], "finished")
+    assert "amount" not in caplog.text
 
 
 @pytest.mark.parametrize("amount", [5, 9])

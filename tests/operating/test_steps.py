@@ -151,3 +151,12 @@ def test_messages_that_were_written_without_ids_have_their_times():
     times = [step.at for step in reversed(saver.list_steps("t")) if step.tasks]
     assert [one.at for one in saver.list_messages("t")] == times
     assert [one.at for one in saver.list_messages("t", before="place-2")] == times[:2]
+
+
+def test_a_state_without_keys_shows_its_writes():
+    saver, builder = (
+        InMemoryCheckpointer(),
+        in_a_row(Annotated[list, operator.add], add=lambda _: [2]),
+    )
+    builder.compile(checkpointer=saver).invoke([1], thread())
+    assert saver.list_steps("t")[0].tasks[0].writes == {"__root__": [2]}

@@ -11,15 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call
+from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call, wrap_tool_call
 from langchain_core.messages import AIMessage
 from langgraph.graph import END
 from langgraph.types import interrupt
+from pydantic import BaseModel
 
 from langgraph_nappai import NappaiError
+from langgraph_nappai.ui import demo
 from tests.runs.support import in_a_row, message
 from tests.support.graphs import echo_graph, said, say, thread
-from tests.support.model import Shop, calling
+from tests.support.model import HAS_MODES, Shop, calling, needs_schemas
 from tests.support.tables import clock_off_by, watching
 
 
@@ -137,6 +139,85 @@ def test_a_graph_with_only_blocking_middleware_is_answered(ram, client):
     own = client(ram, agent)
     assert "Your answer was sent" in post(own, own.get("/inbox"), {"call0": "approve"}).text
     assert (shop.refunds, said(agent)[-1]) == (1, "re: refunded")
+
+
+@pytest.mark.skipif(not HAS_MODES, reason="an older LangChain")
+@pytest.mark.parametrize(
+    ("mode", "decision", "is_asked", "told", "refunds"),
+    [
+        ("per_call", "approve", True, "Your answer was sent", 1),
+        ("batched", "reject", False, "still waits", 0),
+    ],
+)
+def test_an_answer_holds_when_its_run_must_go_on_as_a_blocking_one(
+    ram, client, mode, decision, is_asked, told, refunds
+):
+    def agent(is_asked):
+        rule = {"allowed_decisions": [decision], "when": lambda _: is_asked}
+        gate = HumanInTheLoopMiddleware({"refund": rule}, interrupt_mode=mode)
+        blocking = wrap_tool_call(lambda request, handler: handler(request))
+        return create_agent(
+            shop.model(), shop.tools(), middleware=[blocking, gate], checkpointer=ram
+        )
+
+    shop = Shop()
+    say(agent(True), "refund")
+    own = client(ram, agent(is_asked))
+    assert told in post(own, own.get("/inbox"), {"call0": decision}).text
+    assert shop.refunds == refunds
+
+
+def test_a_double_click_is_told_how_its_first_half_went(ram, client):
+    shop = Shop()
+    say(shop.agent(ram), "refund")
+    own = client(ram, shop.agent(ram))
+    mine, theirs = own.get("/inbox"), own.get("/inbox")
+    for _ in range(2):
+        assert "Your answer was sent" in post(own, mine, {"call0": "approve"}).text
+    assert "answered already" in post(own, mine, {"call0": "reject"}).text
+    assert "answered already" in post(own, theirs, {"call0": "approve"}).text
+    assert shop.refunds == 1
+
+
+@pytest.mark.parametrize("configs", [None, ["x"], [{"action_name": [], "allowed_decisions": 1}]])
+def test_one_odd_thread_breaks_no_page(ram, client, configs):
+    asked = {"action_requests": [{"name": "pay", "args": {}}], "review_configs": configs}
+    graph = in_a_row(ask=lambda _: interrupt(asked)).compile(checkpointer=ram)
+    graph.invoke({"messages": [AIMessage([{"type": "tool_call"}])]}, thread())
+    own = client(ram, graph)
+    for path in ("/", "/inbox", "/thread"):
+        assert "pay" in own.get(path, params={"id": "t"}).raise_for_status().text
+
+
+class Tree(BaseModel):
+    name: str
+    below: list["Tree"] = []
+
+
+@needs_schemas
+@pytest.mark.parametrize(
+    "schema", [Tree, {"properties": {"name": {"type": ["string", "null"]}, "x": {"anyOf": [True]}}}]
+)
+def test_a_schema_gives_its_fields_however_it_is_written(ram, client, schema):
+    graph = in_a_row(ask=lambda _: {"note": dict(interrupt("?", response_schema=schema))["name"]})
+    graph.compile(checkpointer=ram).invoke(message("hi"), thread())
+    own = client(ram, graph.compile())
+    post(own, own.get("/inbox"), {"answer.0": "12"})
+    assert ram.get_values("t")["note"] == "12"
+
+
+def test_the_pages_have_counts_ages_tokens_durations_and_named_states(client):
+    own = client(demo.filled()[0])
+    assert 'Waiting <span class="count">3<' in own.get("/").text
+    for path in ("/", "/inbox"):
+        for age, is_listed in [("0", True), ("86400", False)]:
+            assert ("ticket-102" in own.get(path, params={"older_than": age}).text) == is_listed
+    page = own.get("/thread", params={"id": "ticket-102"})
+    assert ("249 tokens" in page.text, '<progress aria-label="Duration"' in page.text) == (
+        True,
+        True,
+    )
+    assert "cracked lid" in follow(own, page, "/states").text
 
 
 async def test_under_async_with_runs_use_the_callers_loop(ram):
