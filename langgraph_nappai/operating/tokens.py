@@ -33,13 +33,13 @@ class Tokens:
                 total += _usage(message) if is_lone or self._is_new(message) else 0
                 if message.id:
                     self._ids.add(message.id)
+                    self._unnamed.discard(_mark(message))
                 else:
                     self._unnamed.add(_mark(message))
         return total
 
     def _is_new(self, message: Any) -> bool:
-        is_named_now = self._unnamed and _mark(message) in self._unnamed
-        return not (message.id in self._ids or is_named_now)
+        return message.id not in self._ids and _mark(message) not in self._unnamed
 
 
 def _usage(message: Any) -> int:
@@ -47,4 +47,4 @@ def _usage(message: Any) -> int:
 
 
 def _mark(message: Any) -> str:
-    return repr((message.content, message.usage_metadata, message.response_metadata))
+    return repr((message.text[:200], sorted(message.usage_metadata.items())))

@@ -10,6 +10,7 @@ from langgraph import func
 from langgraph.types import interrupt
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
+from langgraph_nappai.operating.tokens import Tokens
 from tests.runs.support import in_a_row, message
 from tests.support.graphs import CHANNELS, echo_graph, said, say, texts, thread
 
@@ -160,3 +161,11 @@ def test_a_state_without_keys_shows_its_writes():
     )
     builder.compile(checkpointer=saver).invoke([1], thread())
     assert saver.list_steps("t")[0].tasks[0].writes == {"__root__": [2]}
+
+
+@pytest.mark.parametrize(
+    "ids", [(None, "a", None, "b"), (None, "a", "b", "b"), ("a", "a", None, "b")]
+)
+def test_tokens_do_not_depend_on_when_older_langgraph_names_a_message(ids):
+    tokens, written = Tokens(), (AIMessage("so", id=id, usage_metadata=USAGE) for id in ids)
+    assert [tokens.count([[one]]) for one in written] == [12, 0, 12, 0]
