@@ -21,6 +21,7 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langgraph_nappai.checkpoint import (
     listing,
@@ -46,7 +47,7 @@ from langgraph_nappai.core.errors import (
 )
 from langgraph_nappai.core.steps import Steps, paged_twins, retrying, twins
 from langgraph_nappai.format.records import ROOT, Entry, Place
-from langgraph_nappai.format.serializer import DEFAULT
+from langgraph_nappai.format.serializer import DEFAULT, split_serde
 from langgraph_nappai.mirror import rewind
 from langgraph_nappai.mirror.rewind import Rewind, Rewinder
 from langgraph_nappai.threads import Threads
@@ -75,7 +76,9 @@ class Saver(BaseCheckpointSaver[Any]):
     def __init__(
         self, threads: Threads, serde: SerializerProtocol | None, rules: MetadataRules
     ) -> None:
-        super().__init__(serde=serde or DEFAULT)
+        # Spelt out, as strict mode's copy would pass for a serializer of the caller's choice.
+        inner, cipher = split_serde(serde or DEFAULT)
+        super().__init__(serde=EncryptedSerializer(cipher, inner) if cipher else inner)
         self.has_own_serde = serde is not None
         self.threads = threads
         self.metadata_rules = rules

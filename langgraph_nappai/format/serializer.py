@@ -118,7 +118,8 @@ class ExactSerializer(JsonPlusSerializer, exact.Objects):
         module, name, fields = parts
         if (module, name) in self._allowed and tag == "allowed":
             return _rebuilt(self._allowed[module, name], **fields)
-        if tag != "class" and not private.is_listed(self, module, name.rpartition(".")[2]):
+        is_named = tag == "class" or (module, name) in self._allowed
+        if not (is_named or private.is_listed(self, module, name.rpartition(".")[2])):
             return classes.as_data(fields)  # as LangGraph does in its strict mode
         kind = classes.find(module, name) if tag != "allowed" else None
         if not classes.is_data(kind):

@@ -14,6 +14,7 @@ from langgraph.types import Command
 from langgraph_nappai import SqliteChatMemory, SqliteCheckpointer
 from tests.cli.support import REFUND, config, fill, fill_file, opened, say, support_graph
 from tests.support import graphs
+from tests.support.graphs import needs_any_class
 from tests.support.shapes import SHAPES
 
 ALL = {"done", "waits", "broke"}
@@ -84,6 +85,7 @@ def test_a_thread_that_cannot_be_decrypted_is_deleted_by_id(nappai, file):
 
 
 @pytest.mark.parametrize("serde", [None, JsonPlusSerializer(pickle_fallback=True)])
+@needs_any_class
 def test_a_copy_keeps_the_applications_objects(nappai, file, serde):
     backup = file.with_name("backup.db")
     with opened(file, serde=serde) as (saver, _):

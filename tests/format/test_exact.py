@@ -7,8 +7,10 @@ import datetime as dt
 import enum
 import functools
 import ipaddress
+import os
 import pathlib
 import re
+import subprocess
 import sys
 import threading
 import types
@@ -35,7 +37,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 from langgraph_nappai import ExactSerializer, InMemoryCheckpointer, StorageError
-from tests.support.graphs import put, thread
+from tests.support.chat_worker import PROJECT
+from tests.support.graphs import needs_any_class, put, thread
 
 T = TypeVar("T")
 
@@ -111,14 +114,16 @@ VALUES = [
     [uuid.UUID(int=1), pathlib.PurePosixPath("a/b"), re.compile("a", re.I)],
     ipaddress.ip_network("10.0.0.0/8"),
     [np.arange(6).reshape(2, 3).T, np.float64(1.5), np.str_("")],
-    [*Odd, Tagged[int](1), Dog, ChatPromptTemplate([("user", "{question}")])],
-    [Colour.RED, Animal.Size.SMALL, Point((1,)), Order({1: (2,)})],
-    Box[Animal](content=Dog(born="2026-01-01T00:00:00+02:00")),
-    Box.model_construct(),
     Document("text", metadata={"at": (1, 2)}),
     [Send("node", {"pair": (1, 2)})],
     [HumanMessage("hi", id="1", additional_kwargs={"pair": (1, 2)})],
     [ToolMessage("ok", id="1", tool_call_id="1", artifact={"raw": bytearray(b"a")})],
+]
+OWN_CLASSES = [
+    [*Odd, Tagged[int](1), Dog, ChatPromptTemplate([("user", "{question}")])],
+    [Colour.RED, Animal.Size.SMALL, Point((1,)), Order({1: (2,)})],
+    Box[Animal](content=Dog(born="2026-01-01T00:00:00+02:00")),
+    Box.model_construct(),
 ]
 
 
@@ -139,13 +144,34 @@ def with_serde(saver, serde):
     return other
 
 
+@needs_any_class
 def test_every_kind_of_value_comes_back_from_a_graph_and_a_named_state(make_worker):
-    assert repr(stored(make_worker(), VALUES, make_worker())) == repr(VALUES)
-    make_worker().save(VALUES, "key").raise_for_status()
-    assert repr(make_worker().load("key").state) == repr(VALUES)
+    values = VALUES + OWN_CLASSES
+    assert repr(stored(make_worker(), values, make_worker())) == repr(values)
+    make_worker().save(values, "key").raise_for_status()
+    assert repr(make_worker().load("key").state) == repr(values)
 
 
-@pytest.mark.parametrize("value", VALUES, ids=lambda value: ascii(value)[:30])
+def test_in_strict_mode_a_key_leaves_values_exact_and_allow_names_classes(tmp_path):
+    script = f"""
+from tests.format.test_exact import *
+from langgraph_nappai import SqliteCheckpointer
+keyed = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)
+print(stored(InMemoryCheckpointer(keyed), [(1, 2), Point(1)]))
+saver = SqliteCheckpointer({str(tmp_path / "a.db")!r}, serde=ExactSerializer(allow=[Point]))
+saver.save(Point(1), "key")
+print(saver.load("key").state)
+"""
+    environment = os.environ | {"LANGGRAPH_STRICT_MSGPACK": "true"}
+    shown = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=PROJECT)
+    assert shown.decode().splitlines() == ["[(1, 2), {'x': 1, 'y': 0}]", "Point(x=1, y=0)"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [*VALUES, *(pytest.param(one, marks=needs_any_class) for one in OWN_CLASSES)],
+    ids=lambda value: ascii(value)[:30],
+)
 def test_each_comes_back_under_a_key_too(value):
     for serde in (None, EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)):
         assert repr(stored(InMemoryCheckpointer(serde), value)) == repr(value)
@@ -165,6 +191,7 @@ trees = st.recursive(
 
 
 @given(trees)
+@needs_any_class
 def test_any_nesting_comes_back(value):
     serde = ExactSerializer()
     assert repr(serde.loads_typed(serde.dumps_typed(value))) == repr(value)
@@ -179,6 +206,7 @@ def test_what_would_change_is_refused_by_its_path(part):
         stored(InMemoryCheckpointer(), {"rows": [0, Order(part)]})
 
 
+@needs_any_class
 def test_attributes_beside_the_fields_come_back():
     @dataclasses.dataclass(slots=True)
     class Line:
@@ -197,6 +225,7 @@ def test_attributes_beside_the_fields_come_back():
     assert (found, [one.note for one in found]) == (given, [(1, 2)] * 2)
 
 
+@needs_any_class
 def test_a_cached_property_is_kept_if_it_can_be_and_else_is_made_again():
     class Job(pydantic.BaseModel):
         id = functools.cached_property(lambda _: uuid.uuid4())
@@ -213,6 +242,7 @@ def test_allow_is_not_proposed_where_it_would_not_help():
         stored(InMemoryCheckpointer(), threading.Lock())
 
 
+@needs_any_class
 def test_another_class_is_allowed_as_the_error_says():
     with pytest.raises(TypeError, match=r"ExactSerializer\(allow=\[Money\]\)"):
         stored(InMemoryCheckpointer(), Money(5))
@@ -223,6 +253,7 @@ def test_another_class_is_allowed_as_the_error_says():
         with_serde(saver, None).get_tuple(thread())
 
 
+@needs_any_class
 def test_a_callers_own_serializer_is_used_as_it_is_and_reads_what_the_default_stored():
     assert stored(InMemoryCheckpointer(JsonPlusSerializer()), (1, 2)) == [1, 2]
     saver = InMemoryCheckpointer()
@@ -231,6 +262,7 @@ def test_a_callers_own_serializer_is_used_as_it_is_and_reads_what_the_default_st
     assert stored(saver, Point(1), strict) == {"x": 1, "y": 0}
 
 
+@needs_any_class
 def test_a_class_that_a_function_defines_comes_back():
     @dataclasses.dataclass
     class Local:
@@ -265,6 +297,7 @@ def as_langgraphs(module, name, fields):
 
 @pytest.mark.parametrize("form", [as_ours, as_langgraphs])
 @pytest.mark.parametrize("name", [("os", "makedirs"), ("logging", "FileHandler")])
+@needs_any_class
 def test_stored_bytes_call_no_function_and_build_no_other_class(tmp_path, form, name):
     argument = "name" if name[0] == "os" else "filename"
     with pytest.raises(StorageError, match="not data"):
@@ -272,6 +305,7 @@ def test_stored_bytes_call_no_function_and_build_no_other_class(tmp_path, form, 
     assert not (tmp_path / "made").exists()
 
 
+@needs_any_class
 def test_a_module_is_imported_only_for_a_class_that_it_defines(module):
     module("raise SystemExit('it ran')")
     with pytest.raises(StorageError, match=r"shop\.Item, which is not there"):

@@ -92,7 +92,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_of_1000_bytes_costs_a_few_thousand(change):
     branches, value, rows = {}, None, 0
-    codec = Codec(JsonPlusSerializer(), branches, threading.RLock())
+    codec = Codec(JsonPlusSerializer(allowed_msgpack_modules=[Model]), branches, threading.RLock())
     for step in range(1, 201):
         value, _ = codec.pack_channel(CHANGES[change](step), Target("key", value, True))
         rows += len(Writes(0, "", "", None, value).pack())

@@ -39,7 +39,8 @@ async def test_a_run_cancelled_at_any_moment_leaves_no_message_out(make_saver, m
 @pytest.mark.parametrize("goes_on", ["resumed", "with a new message"])
 def test_messages_of_a_step_whose_checkpoint_never_came(make_saver, memory, monkeypatch, goes_on):
     saver = make_saver(history=memory)
-    graph, put = echo_graph(saver), saver.put
+    graph = echo_graph(saver)
+    put = graph.checkpointer.put  # in strict mode, that is a copy
 
     def only_the_input(config, checkpoint, metadata, versions):
         if metadata["source"] != "input":
@@ -47,7 +48,7 @@ def test_messages_of_a_step_whose_checkpoint_never_came(make_saver, memory, monk
         return put(config, checkpoint, metadata, versions)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(saver, "put", only_the_input) or graph.invoke(
+        patch.setattr(graph.checkpointer, "put", only_the_input) or graph.invoke(
             {"messages": [("user", "one")]}, thread(), durability="sync"
         )
     saver.flush()

@@ -1,6 +1,7 @@
 """Small graphs, and ways to compare what two savers hold for them."""
 
 import operator
+import os
 from typing import Annotated, Any, TypedDict
 
 import pytest
@@ -16,6 +17,10 @@ except ImportError:
     TranscriptChannel = None
 
 needs_transcripts = pytest.mark.skipif(TranscriptChannel is None, reason="LangGraph before 1.3")
+needs_any_class = pytest.mark.skipif(
+    os.environ.get("LANGGRAPH_STRICT_MSGPACK") == "true",
+    reason="strict mode builds only the classes of a graph's schema",
+)
 
 
 def thread(thread_id="t", **configurable):

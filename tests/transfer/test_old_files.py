@@ -23,7 +23,7 @@ from langgraph_nappai import (
     copy_threads,
 )
 from langgraph_nappai.cli import main
-from tests.support.graphs import echo_graph, said, say, thread
+from tests.support.graphs import echo_graph, needs_any_class, said, say, thread
 from tests.transfer.old_langgraph.graphs import FILE, PAUSES, QUESTIONS, build
 
 
@@ -136,6 +136,7 @@ class Order:
 
 
 @pytest.mark.parametrize("has_key", [False, True])
+@needs_any_class
 def test_an_import_keeps_the_objects_whose_classes_it_lacks(monkeypatch, has_key):
     builder = StateGraph(TypedDict("State", {"orders": Any, "paid": Any}))
     builder.add_node("pay", lambda order: {"paid": (order, interrupt(order))})

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from langgraph_nappai.ui import demo
 from tests.runs.support import Gate, asks, in_a_row, message, side_by_side
-from tests.support.graphs import echo_graph, said, say, thread
+from tests.support.graphs import echo_graph, needs_any_class, said, say, thread
 from tests.support.model import HAS_MODES, Shop, calling, needs_schemas
 
 expect.set_options(timeout=15_000)
@@ -141,6 +141,7 @@ class Delivery(BaseModel):
 
 
 @needs_schemas
+@needs_any_class
 def test_a_schema_makes_a_form(ram, serve, visit):
     graph = in_a_row(ask=lambda _: {"note": interrupt("How?", response_schema=Delivery)})
     graph = graph.compile(checkpointer=ram)
