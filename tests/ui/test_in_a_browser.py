@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from pydantic import BaseModel
 
 from langgraph_nappai.ui import demo
-from tests.runs.support import Gate, asks, in_a_row, message, side_by_side
+from tests.runs.support import PATIENCE, Gate, asks, in_a_row, message, side_by_side
 from tests.support.graphs import echo_graph, needs_any_class, said, say, thread
 from tests.support.model import HAS_MODES, Shop, calling, needs_schemas
 
@@ -123,6 +123,7 @@ def test_of_two_who_click_one_pays_and_the_other_is_told(ram, serve, visit):
     send(first)
     try:
         expect(first.get_by_role("heading")).to_have_text("Working on t")
+        assert gate.reached.wait(PATIENCE)
         send(during)
         expect(during.get_by_role("alert")).to_contain_text("answered already")
     finally:
