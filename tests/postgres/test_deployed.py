@@ -26,11 +26,6 @@ from tests.support.server import free_port
 ONE = ["one", "re: one"]
 
 
-@pytest.fixture
-def url(postgres):
-    return postgres.new_database()
-
-
 def chat(place, *names, **options):
     """Uses every kind of statement."""
     with (

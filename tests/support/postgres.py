@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import langgraph_nappai
+from tests.support.chat_worker import until
 from tests.support.programs import listening
 from tests.support.server import free_port
 
@@ -47,6 +48,23 @@ class Postgres(contextlib.ExitStack):
 
     def restart(self, mode):
         self._call("pg_ctl", *self._options, f"--mode={mode}", "restart")
+
+    @contextlib.contextmanager
+    def silent(self):
+        """Its sockets stay open and take data, and nothing answers."""
+        import psutil
+
+        from tests.support.freezing import frozen
+
+        pid = int((self._folder / "data/postmaster.pid").read_text().split()[0])
+        with frozen(pid), contextlib.ExitStack() as stack:
+            children = psutil.Process(pid).children()  # none is reaped while it is frozen
+            for child in children:
+                child.suspend()
+                stack.callback(child.resume)
+            still = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+            until(lambda: {child.status() for child in children} <= still)
+            yield
 
     def execute(self, sql, url=None):
         import psycopg

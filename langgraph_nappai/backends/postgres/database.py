@@ -11,19 +11,22 @@ import itertools
 import logging
 import re
 import time
+import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import psycopg
 from psycopg import errors
 from psycopg_pool import PoolClosed
 
-from langgraph_nappai.backends.postgres.pools import OUT_OF_STEP, Job, Rows, Source, pool_for
+from langgraph_nappai.backends.postgres.groups import Job, Runner
+from langgraph_nappai.backends.postgres.pools import Source, pool_for
 from langgraph_nappai.backends.postgres.schema import NOW, Names, Table
+from langgraph_nappai.backends.postgres.wire import LostConnectionError, Rows
 from langgraph_nappai.backends.sql.statements import Statement
+from langgraph_nappai.core.concurrency import after_fork
 from langgraph_nappai.core.errors import StorageError
-from langgraph_nappai.core.steps import Steps, sleep
+from langgraph_nappai.core.steps import DONE, Steps, sleep
 
 logger = logging.getLogger("langgraph_nappai")
 
@@ -41,9 +44,7 @@ _IDENTITY = (
     "SELECT concat_ws('.', current_database(), relnamespace::regnamespace, relname) || ':' || oid "
     "FROM pg_class WHERE oid = to_regclass(?)"
 )
-_PASSING = (errors.SerializationFailure, errors.DeadlockDetected, errors.AdminShutdown,
-            errors.CrashShutdown, errors.CannotConnectNow, errors.ProtocolViolation,
-            errors.ConnectionFailure, errors.TooManyConnections, *OUT_OF_STEP)  # fmt: skip
+_PASSING = (LostConnectionError, errors.SerializationFailure, errors.DeadlockDetected)
 
 
 class Database:
@@ -60,12 +61,14 @@ class Database:
     ) -> None:
         self.role = ""
         self._pool = pool_for(source)
+        self._runner = Runner(self._pool)
         self._names = names
         self._tables = tables
         self._sweep = [statement.replace(":now", NOW) for statement in sweep]
         self._read_only = read_only
         self._missing: list[Table] | None = None  # None until it has connected
         self._sweep_at = 0.0
+        _databases.add(self)
 
     def schema_sql(self) -> str:
         statements = self._creating(self._tables, lacks_schema=True)
@@ -104,6 +107,8 @@ class Database:
             yield from self._remove_expired()
         if condition and not statements:  # with nothing to undo, it need not fail
             return bool((yield from self._run([(f"{condition[0]} RETURNING 1", condition[1])])))
+        if not statements:
+            return True
         guard = [(_CONDITION.format(condition[0]), condition[1])] if condition else []
         lock = [] if key is None else [(_LOCK, [f"{self._tables[0].name} {key}"])]
         try:
@@ -113,7 +118,9 @@ class Database:
         return True
 
     def close(self) -> Steps[None]:
-        return self._pool.close()
+        self._pool.close()
+        self._runner = Runner(self._pool)  # the OS threads of the old one end with it
+        return DONE
 
     def _set_up(self) -> Steps[list[Table]]:
         """Create only what is missing, so that a role which may create nothing gets through."""
@@ -136,8 +143,6 @@ class Database:
                         f"({error}). Have the statements of schema_sql() run"
                     ) from None
             missing = []
-        with suppress(psycopg.Error):
-            yield from self._pool.learn_of_pooler()
         self._missing = missing
         return missing
 
@@ -161,12 +166,12 @@ class Database:
         self._sweep_at = time.monotonic() + _SWEEP_INTERVAL
         tables = (self._names.of(table.name) for table in self._tables)
         any_due = " OR ".join(f"(SELECT min(expires) FROM {one}) <= {NOW}" for one in tables)
-        sweep = ["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", *self._sweep]
+        sweep = Job([(statement, ()) for statement in self._sweep], is_sweep=True)
         try:
             for _ in range(_SWEEPS_AT_ONCE):
-                if not (yield from self._pool.run(Job([(f"SELECT {any_due}", ())])))[0][0]:
+                if not (yield from self._runner.run(Job([(f"SELECT {any_due}", ())])))[0][0]:
                     return
-                yield from self._pool.run(Job([(one, ()) for one in sweep], is_apart=True))
+                yield from self._runner.run(sweep)
             self._sweep_at = time.monotonic() + _SWEEP_INTERVAL / 10
         except psycopg.Error as error:
             logger.debug("expired rows were not removed this time: %s", type(error).__name__)
@@ -177,7 +182,7 @@ class Database:
         deadline, pause = time.monotonic() + _PATIENCE, 0.005
         while True:
             try:
-                rows = yield from self._pool.run(job)
+                rows = yield from self._runner.run(job)
                 return [tuple(map(_unescaped, row)) for row in rows]
             except errors.DivisionByZero:
                 raise
@@ -188,15 +193,28 @@ class Database:
             pause = min(2 * pause, 0.25)
 
     def _may_pass(self, error: psycopg.Error) -> bool:
-        is_lost = isinstance(error, psycopg.OperationalError) and error.sqlstate is None
-        is_usable = self._missing is not None and not isinstance(error, PoolClosed)
-        return is_usable and (is_lost or isinstance(error, _PASSING))
+        """If it has never connected, the address is more likely wrong than the server away."""
+        is_away = isinstance(error, psycopg.OperationalError) and error.sqlstate is None
+        may_return = self._missing is not None and not isinstance(error, PoolClosed)
+        return isinstance(error, _PASSING) or (is_away and may_return)
 
     def _explained(self, error: psycopg.Error) -> StorageError:
         """The server's further lines may quote a row."""
         cause = error.diag.message_primary or " ".join(str(error).split())
         what = "a PostgreSQL request failed" if error.sqlstate else "cannot connect to PostgreSQL"
         return StorageError(f"{what}: {self._pool.without_password(cause)}")
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def _start_anew() -> None:
+    for database in _databases:
+        database._pool.after_fork()
+        database._runner = Runner(database._pool)
+
+
+after_fork(_start_anew)
 
 
 @functools.lru_cache(512)

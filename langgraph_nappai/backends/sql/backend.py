@@ -240,7 +240,7 @@ class SqlHold(StoredHold):
     def _write_claim(self, claim: Change) -> Steps[None]:
         try:
             yield from self._write([claim])
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, KeyboardInterrupt):
             in_thread(self._withdraw)
             raise
 
