@@ -229,23 +229,6 @@ async def test_blocking_calls_reach_the_schema_that_an_async_pool_sets(postgres,
         assert (await tenant.aget_thread("t"), said(echo_graph(public))) == (None, ONE)
 
 
-async def test_a_claim_that_lands_after_its_run_was_cancelled_is_withdrawn(postgres, url):
-    async with PostgresCheckpointer(url, busy_timeout=5) as saver:
-        graph = echo_graph(saver)
-        await graph.ainvoke({"messages": ["one"]}, thread())
-        postgres.execute(
-            "CREATE FUNCTION slow() RETURNS trigger AS $$ BEGIN PERFORM pg_sleep(0.3); RETURN NEW; "
-            "END $$ LANGUAGE plpgsql; CREATE TRIGGER slow BEFORE INSERT ON nappai_rows "
-            "FOR EACH ROW WHEN (NEW.note LIKE 'run %') EXECUTE FUNCTION slow()",
-            url,
-        )
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(graph.ainvoke({"messages": ["lost"]}, thread()), 0.1)
-        await asyncio.sleep(0.4)
-        state = await graph.ainvoke({"messages": ["two"]}, thread())  # sooner than a claim lapses
-        assert texts(state["messages"]) == [*ONE, "two", "re: two"]
-
-
 def test_no_part_of_a_password_with_a_space_is_shown():
     assert "RET" not in PostgresCheckpointer("host=127.0.0.1 password=S3C RET").health().error
 

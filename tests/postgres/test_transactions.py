@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +15,11 @@ from langgraph_nappai import PostgresChatMemory, PostgresCheckpointer, StorageEr
 from langgraph_nappai.backends.postgres import database, pools, wire
 from langgraph_nappai.core.steps import arun, run
 from tests.support.chat_worker import until
-from tests.support.graphs import echo_graph, said, say, texts
+from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.postgres import Postgres
 
 ADD = "INSERT INTO notes VALUES (?)"
+TWO = ["one", "re: one", "two", "re: two"]
 HERE = "datname = current_database()"
 WAITERS = f"SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND {HERE}"
 
@@ -116,7 +118,7 @@ def test_a_silent_server_is_an_error_and_work_resumes(postgres, monkeypatch):
             patch.setitem(pools._DEFAULTS, "connect_timeout", 2)
             with pytest.raises(StorageError, match="does not answer"):
                 said(graph)
-        assert texts(say(graph, "two")["messages"]) == ["one", "re: one", "two", "re: two"]
+        assert texts(say(graph, "two")["messages"]) == TWO
 
 
 def test_a_slow_statement_is_waited_for_while_the_server_answers(storage, url, monkeypatch):
@@ -135,25 +137,66 @@ def test_a_slow_statement_is_waited_for_while_the_server_answers(storage, url, m
     assert checks
 
 
+@contextlib.contextmanager
+def claims_held_back(url, db):
+    """Yields what lets them land."""
+    db.execute(
+        "CREATE FUNCTION stop() RETURNS trigger AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); "
+        "RETURN NEW; END $$ LANGUAGE plpgsql; CREATE TRIGGER stop BEFORE INSERT ON nappai_rows "
+        "FOR EACH ROW WHEN (NEW.note LIKE 'run %') EXECUTE FUNCTION stop()"
+    )
+    with psycopg.connect(url) as other:
+        other.execute("SELECT pg_advisory_xact_lock(1)")
+        yield other.rollback
+
+
 def test_ctrl_c_while_a_run_claims_its_thread_leaves_that_free(url, db, monkeypatch):
     def interrupt():
         if db.execute(WAITERS).fetchall():
             monkeypatch.undo()
+            let_land()
             raise KeyboardInterrupt
 
-    with PostgresCheckpointer(url) as saver, psycopg.connect(url) as other:
+    with PostgresCheckpointer(url, busy_timeout=0) as saver:
         say(graph := echo_graph(saver), "one")
-        db.execute(
-            "CREATE FUNCTION stop() RETURNS trigger AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); "
-            "RETURN NEW; END $$ LANGUAGE plpgsql; CREATE TRIGGER stop BEFORE INSERT ON nappai_rows "
-            "FOR EACH ROW WHEN (NEW.note LIKE 'run %') EXECUTE FUNCTION stop()"
-        )
-        other.execute("SELECT pg_advisory_xact_lock(1)")
         monkeypatch.setattr(saver.threads.backend.database._pool, "check_on_server", interrupt)
         monkeypatch.setattr(wire, "SILENCE", 0.01)
-        with contextlib.closing(other), pytest.raises(KeyboardInterrupt):
+        with claims_held_back(url, db) as let_land, pytest.raises(KeyboardInterrupt):
             say(graph, "lost")
-        assert texts(say(graph, "two")["messages"]) == ["one", "re: one", "two", "re: two"]
+        assert texts(say(graph, "two")["messages"]) == TWO
+
+
+async def test_a_claim_that_lands_after_its_run_was_cancelled_is_withdrawn(url, db):
+    async with PostgresCheckpointer(url, busy_timeout=0) as saver:
+        say(graph := echo_graph(saver), "one")
+        with claims_held_back(url, db):
+            running = asyncio.create_task(graph.ainvoke({"messages": ["lost"]}, thread()))
+            await asyncio.to_thread(await_waiters, db, 1)
+            running.cancel()
+            await asyncio.sleep(0)
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        assert texts((await graph.ainvoke({"messages": ["two"]}, thread()))["messages"]) == TWO
+
+
+async def test_no_write_overtakes_one_whose_caller_was_cancelled(storage, url, db):
+    def add(note, key):
+        return asyncio.create_task(arun(storage.transact([(ADD, [note])], key=key)))
+
+    storage._sweep_at = math.inf
+    with psycopg.connect(url) as other:
+        other.execute("INSERT INTO notes VALUES ('a'), ('b')")
+        stuck = [add("a", "a"), add("b", "b")]  # so that the next one stays queued for a while
+        await asyncio.to_thread(await_waiters, db, 2)
+        cancelled = add("first", "key")
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        update = "UPDATE notes SET note = 'second' WHERE note = 'first'", []
+        run(storage.transact([update], key="key"))
+        other.rollback()
+    await asyncio.gather(*stuck)
+    assert sorted(db.execute("TABLE notes")) == [("a",), ("b",), ("second",)]
 
 
 def test_few_statements_stay_prepared_however_many_there_are(storage):

@@ -1,13 +1,19 @@
 """What the rules take for granted in SQLite: order, and reads by index."""
 
+import asyncio
+import contextlib
+import sqlite3
+import threading
+
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 
 from langgraph_nappai.backends.sqlite import chat
 from langgraph_nappai.backends.sqlite.schema import STATEMENTS
-from langgraph_nappai.core.steps import run
+from langgraph_nappai.core.steps import arun, run
 from langgraph_nappai.history.backend import Change, Row
 from langgraph_nappai.history.rows import row_id
+from tests.support.faults import replacing
 from tests.support.graphs import thread
 
 
@@ -19,6 +25,26 @@ def test_a_clear_outranks_late_writes(on_sqlite):
     run(backend.clear("s", 8))
     assert (run(backend.rows("s", None, None)), run(backend.marks("s"))) == ([new], [])
     assert run(backend.cleared_at("s")) == 10
+
+
+async def test_no_write_overtakes_one_whose_caller_was_cancelled(on_sqlite, path):
+    database, landed, has_begun = (
+        on_sqlite.saver(path).threads.backend.database,
+        [],
+        threading.Event(),
+    )
+    run(database.transact([]))
+    with (
+        contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other,
+        replacing(database, "_attempt", lambda real: lambda work: has_begun.set() or real(work)),
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        first = asyncio.create_task(arun(database.write(lambda _: landed.append("first"))))
+        await asyncio.to_thread(has_begun.wait)
+        first.cancel()
+        await asyncio.wait([first])
+    run(database.write(lambda _: landed.append("second")))
+    assert landed == ["first", "second"]
 
 
 def test_pages_follow_the_order_of_code_points(on_sqlite):

@@ -16,7 +16,7 @@ from langgraph_nappai.backends.postgres import wire
 from langgraph_nappai.backends.postgres.pools import Pool
 from langgraph_nappai.backends.postgres.wire import Rows
 from langgraph_nappai.backends.sql.statements import Statement
-from langgraph_nappai.core.steps import Steps, Wait, promise
+from langgraph_nappai.core.steps import Steps, Wait, outcome, promise
 
 _WORKERS = 8
 _LANES = 2  # the groups that run at once, unless they are held up
@@ -41,10 +41,15 @@ class Runner:
         self._pool = pool
         self._lanes = threading.Semaphore(_LANES)
         self._waiting: SimpleQueue[tuple[Job, Future[Rows]]] = SimpleQueue()
+        self._abandoned: dict[Future[Rows], str] = {}  # jobs of cancelled callers, with their keys
         self._workers = ThreadPoolExecutor(_WORKERS, "nappai-postgres")
 
     def run(self, job: Job) -> Steps[Rows]:
         self._pool.note_caller()
+        for earlier, key in self._abandoned.copy().items():
+            if key and key == job.key:  # or it might land later, and undo this one
+                with suppress(Exception):
+                    yield from outcome(earlier)
         rows: Rows = yield Wait(lambda: self._together([job])[0], lambda: self._in_group(job))
         return rows
 
@@ -59,7 +64,7 @@ class Runner:
             answers = wire.transact(db, statements, self._pool.check_on_server, isolation)
         return [answers[end] for end in ends]
 
-    def _in_group(self, job: Job) -> asyncio.Future[Rows]:
+    async def _in_group(self, job: Job) -> Rows:
         """Group commit: what gathers while the lanes are busy goes together."""
         result: Future[Rows] = promise()
         if job.is_sweep:
@@ -67,7 +72,12 @@ class Runner:
         else:
             self._waiting.put((job, result))
             self._workers.submit(self._serve)
-        return asyncio.wrap_future(result)
+        try:
+            return await asyncio.wrap_future(result)
+        except asyncio.CancelledError:
+            self._abandoned[result] = job.key
+            result.add_done_callback(self._abandoned.pop)
+            raise
 
     def _serve(self) -> None:
         has_lane = not self._waiting.empty() and self._lanes.acquire(timeout=_HELD_UP)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from langgraph_nappai.backends.sql.connection import Connection
@@ -27,8 +24,8 @@ from langgraph_nappai.checkpoint.backend import Hold, Position, Purpose, Thread,
 from langgraph_nappai.checkpoint.status import STATUSES
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.clock import now
-from langgraph_nappai.core.errors import NappaiError, UnreadableError
-from langgraph_nappai.core.steps import DONE, Steps, in_thread, ready, run
+from langgraph_nappai.core.errors import UnreadableError
+from langgraph_nappai.core.steps import DONE, Steps, ready
 from langgraph_nappai.format.records import Label
 
 
@@ -238,18 +235,7 @@ class SqlHold(StoredHold):
         return Put(row.section, row.id, row.part, None, row.body)
 
     def _write_claim(self, claim: Change) -> Steps[None]:
-        try:
-            yield from self._write([claim])
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            in_thread(self._withdraw)
-            raise
-
-    def _withdraw(self) -> None:
-        """The claim of a cancelled caller may land after its release, on another connection."""
-        for pause in (0.05, 0.5, 2):
-            time.sleep(pause)
-            with suppress(NappaiError):
-                run(self._write([self._no_claim()]))
+        return self._write([claim])
 
     def _take_over(self, thread: StoredThread, claims: list[layout.Claim]) -> Steps[None]:
         return self._write([Delete(CHECKPOINTS, CLAIMS, claim.id) for claim in claims])
@@ -326,4 +312,4 @@ class SqlHold(StoredHold):
 
     def _write(self, changes: list[Change]) -> Steps[None]:
         statements = [*self._backend.statements(self._owner, changes)]
-        yield from self._backend.database.transact(statements)
+        yield from self._backend.database.transact(statements, key=self._owner)

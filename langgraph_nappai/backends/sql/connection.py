@@ -29,7 +29,8 @@ class Connection(Protocol):
     ) -> Steps[bool]:
         """Do all or nothing: nothing if `condition` changes no row. Say which it was.
 
-        Transactions with one `key` take turns. What one `removes` should leave no trace.
+        Transactions with one `key` take turns, and none overtakes one whose caller was cancelled.
+        What one `removes` should leave no trace.
         """
 
     def identity(self) -> Steps[str]:

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from io import FileIO
@@ -107,6 +107,7 @@ class Database:
         self._log_lock = _LogLock(f"{self.path}-wal")
         self._guard = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "nappai-sqlite")
+        self._abandoned: Future[Any] | None = None  # the worker's call, if its caller was cancelled
         with _registry_guard:
             _databases.add(self)
 
@@ -172,7 +173,21 @@ class Database:
         return self._call(disconnect)
 
     def _call(self, call: Callable[[], T]) -> Steps[T]:
-        result: T = yield Wait(call, lambda: asyncio.wrap_future(self._worker.submit(call)))
+        def blocking() -> T:
+            if self._abandoned:  # or it might land later, and undo this one
+                wait([self._abandoned])
+            return call()
+
+        async def awaiting() -> T:
+            future = self._worker.submit(call)
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                if not future.cancel() and future.running():
+                    self._abandoned = future
+                raise
+
+        result: T = yield Wait(blocking, awaiting)
         return result
 
     def _retry(self, work: Work[T], patience: float | None = None) -> T:
@@ -328,7 +343,7 @@ def _before_fork() -> None:
 def _after_fork(in_child: bool = False) -> None:
     for database in _databases:
         if in_child:
-            database._worker = ThreadPoolExecutor(1, "nappai-sqlite")
+            database._worker, database._abandoned = ThreadPoolExecutor(1, "nappai-sqlite"), None
         database._guard.release()
     _registry_guard.release()
 
