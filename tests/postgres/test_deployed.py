@@ -16,6 +16,7 @@ from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from langgraph_nappai import PostgresChatMemory, PostgresCheckpointer, StorageError
+from langgraph_nappai.backends.postgres import pools
 from langgraph_nappai.cli import main
 from tests.runs.support import Gate
 from tests.support.chat_worker import until
@@ -60,13 +61,18 @@ def test_the_callers_blocking_pool_serves_both_kinds_of_call_and_stays_open(url,
         assert not pool.closed
 
 
-@pytest.mark.parametrize("kind", ["url", "async pool"])
-async def test_200_conversations_run_on_10_connections(postgres, url, kind):
+@pytest.mark.parametrize("kind", ["url", "async pool", "async pool on a slow loop"])
+async def test_200_conversations_run_on_10_connections(postgres, url, kind, monkeypatch):
+    if "slow" in kind:
+        monkeypatch.setattr(pools, "_LOOP_PATIENCE", 0.01)
     arrived, peak = asyncio.Barrier(200), []
 
     async def reply(state):
         if not await arrived.wait():  # all 200 are in a node
-            count = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{url.split('=')[-1]}'"
+            count = (
+                "SELECT count(*) FROM pg_stat_activity "
+                f"WHERE datname = '{url.split('=')[-1]}' AND backend_type = 'client backend'"
+            )
             peak.append(postgres.execute(count)[0][0])
         return {"messages": [("ai", "ok")]}
 
@@ -120,6 +126,8 @@ def test_what_is_wrong_with_an_address_is_named_without_the_password(postgres):
         f"postgresql+psycopg://postgres:hunter2@{here}/nowhere": '"nowhere" does not exist',
         f" postgres://app:hunter2@127.0.0.1:{free_port()}/db ": "refused",
         f"postgresql://app:hunter2%zz@{here}/db": "invalid percent-encoded",
+        f"app:hunter2@{here}/db": "missing",
+        "postgresql://app:hunter2@no..name/db": "host",  # refused before any look-up
         "nonsense password=hunter2": "nonsense",
         postgres.new_database("ENCODING LATIN1 LOCALE 'C' TEMPLATE template0"): "UTF8",
     }

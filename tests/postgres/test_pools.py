@@ -1,6 +1,7 @@
 """Our own connections, and pools as people make them."""
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -138,6 +139,15 @@ def test_many_blocking_callers_share_ten_connections_that_go_when_idle(postgres,
         monkeypatch.setattr(spares, "LONGEST_IDLE", -1)
         saver.load("key")
         until(lambda: not backends(postgres, url))
+
+
+def test_closing_leaves_no_connection_and_no_warning(postgres, url, recwarn):
+    with PostgresCheckpointer(url) as saver:
+        saver.save(1, "key")
+        gc.collect()  # what other tests have left
+        recwarn.clear()
+    assert [one for one in recwarn if "psycopg" in one.filename] == []
+    until(lambda: not backends(postgres, url))
 
 
 def test_a_session_that_the_server_has_ended_is_replaced_quietly(postgres, url, caplog):

@@ -28,11 +28,8 @@ def test_a_clear_outranks_late_writes(on_sqlite):
 
 
 async def test_no_write_overtakes_one_whose_caller_was_cancelled(on_sqlite, path):
-    database, landed, has_begun = (
-        on_sqlite.saver(path).threads.backend.database,
-        [],
-        threading.Event(),
-    )
+    database = on_sqlite.saver(path).threads.backend.database
+    landed, has_begun = [], threading.Event()
     run(database.transact([]))
     with (
         contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other,

@@ -30,8 +30,9 @@ T = TypeVar("T")
 Source: TypeAlias = "str | ConnectionPool[Any] | AsyncConnectionPool[Any]"
 
 POOL_SIZE = 10
-_ASYNC_POOLS_SHARE = 4  # connections at once, of an async pool and its stand-ins together
+_ASYNC_POOLS_SHARE = 4  # connections at once, and as many stand-ins
 _LONGEST_WAIT = 30  # seconds, for a connection that others use
+_ALL_IN_USE = f"all connections were in use for {_LONGEST_WAIT} seconds"
 _LOOP_PATIENCE = 2  # seconds after which an event loop counts as blocked
 _URL = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
@@ -86,7 +87,9 @@ class Pool(ABC):
             pass
 
     def without_password(self, text: str) -> str:
-        return without_passwords(text, [one for one in self._settings if isinstance(one, str)])
+        """A URL may lack its scheme."""
+        given = [one for one in self._settings if isinstance(one, str)]
+        return without_passwords(text, [one if "://" in one else f"://{one}" for one in given])
 
     def _connect(self) -> psycopg.Connection[Any]:
         conninfo, given = map(_resolved, self._settings)
@@ -156,6 +159,7 @@ class CallersAsyncPool(CallersPool):
         super().__init__(pool)
         self._spares = Spares()
         self._places = threading.Semaphore(_ASYNC_POOLS_SHARE)
+        self._share = asyncio.Semaphore(_ASYNC_POOLS_SHARE)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._overdue: Future[None] | None = None  # the loop is blocked until it has done this
         self.note_caller()
@@ -175,22 +179,21 @@ class CallersAsyncPool(CallersPool):
         loop = self._loop
         if loop and loop is asyncio._get_running_loop() and not self._is_blocked():
             self._overdue = _on(loop, asyncio.sleep(0))  # this very call blocks it
-        with _one_of(self._places):
-            if loop and (db := self._ask(loop)):
-                try:
-                    yield db
-                finally:
-                    _on(loop, self._given.putconn(db))
-                    self._spares.trim()
-            else:
-                with self._spares.lend(lambda: _on_new_loop(self._stand_in())) as db:
-                    yield db
+        if loop and (db := self._ask(loop)):
+            try:
+                yield db
+            finally:
+                _on(loop, self._give_back(db))
+                self._spares.trim()
+        else:
+            with _one_of(self._places), self._spares.lend(self._stand_in) as db:
+                yield db
 
     def _ask(self, loop: asyncio.AbstractEventLoop) -> Connection | None:
         """The wait may be long if the pool is in full use, but the loop must show signs of life."""
         if not loop.is_running() or self._is_blocked():
             return None
-        asked: Future[Connection] = _on(loop, self._given.getconn())
+        asked: Future[Connection] = _on(loop, self._take())
         db = None
         try:
             while not wait([asked], _LOOP_PATIENCE / 2).done:
@@ -209,19 +212,43 @@ class CallersAsyncPool(CallersPool):
 
     def _give_back_late(self, loop: asyncio.AbstractEventLoop, asked: Future[Connection]) -> None:
         if not (asked.cancelled() or asked.exception()):
-            _on(loop, self._given.putconn(asked.result()))
+            _on(loop, self._give_back(asked.result()))
 
-    async def _stand_in(self) -> Connection:
+    async def _take(self) -> Connection:
+        """With only a share, the stand-ins do not come on top of a pool that we have filled."""
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT):
+                await self._share.acquire()
+        except TimeoutError:
+            raise PoolTimeout(_ALL_IN_USE) from None
+        try:
+            db: Connection = await self._given.getconn()
+        except BaseException:
+            self._share.release()
+            raise
+        return db
+
+    async def _give_back(self, db: Connection) -> None:
+        try:
+            await self._given.putconn(db)
+        finally:
+            self._share.release()
+
+    def _stand_in(self) -> Connection:
         """It is set up as the caller's are, or it might reach other tables."""
-        async with private.pool_like(self._given) as pool:
-            db: Connection = await pool.getconn(self._given.timeout)
-            return db
+
+        async def connect() -> Connection:
+            async with private.pool_like(self._given) as pool:
+                db: Connection = await pool.getconn(self._given.timeout)
+                return db
+
+        return _on_new_loop(connect())
 
 
 @contextmanager
 def _one_of(places: threading.Semaphore) -> Iterator[None]:
     if not places.acquire(timeout=_LONGEST_WAIT):
-        raise PoolTimeout(f"all connections were in use for {_LONGEST_WAIT} seconds")
+        raise PoolTimeout(_ALL_IN_USE)
     try:
         yield
     finally:

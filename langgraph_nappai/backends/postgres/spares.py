@@ -58,4 +58,5 @@ def _close_idle(pid: int, idle: deque[tuple[float, Connection]], before: float) 
     """In a forked child, to close them would cut the parent off."""
     with suppress(IndexError):
         while pid == os.getpid() and idle[0][0] < before:
-            idle.popleft()[1].pgconn.finish()
+            _, db = idle.popleft()
+            db.pgconn.finish()
