@@ -33,7 +33,7 @@ def two_turns(saver):
 
 
 def discard_all(db):
-    db.execute("DISCARD ALL")
+    db.execute("DISCARD ALL", prepare=False)
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,8 @@ class CallersAsyncPool(CallersPool):
 
         async def connect() -> Connection:
             async with private.pool_like(self._given) as pool:
-                db: Connection = await pool.getconn(self._given.timeout)
+                await pool.wait(self._given.timeout)  # or it would make a second one
+                db: Connection = await pool.getconn()
                 return db
 
         return _on_new_loop(connect())

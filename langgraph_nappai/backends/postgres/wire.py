@@ -39,8 +39,8 @@ class LostConnectionError(psycopg.OperationalError):
 
 class _Command(NamedTuple):
     shape: _Shape
-    values: Sequence[Any] = ()
-    formats: Sequence[pq.Format] | None = None
+    values: list[Any]
+    formats: list[pq.Format] | None
 
 
 def transact(
@@ -168,11 +168,11 @@ class _Exchange:
 
 def _command(adapter: Adapter, sql: str, values: Sequence[Any] = ()) -> _Command:
     dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-    return _Command((sql.encode(), adapter.types or ()), dumped, adapter.formats)
+    return _Command((sql.encode(), adapter.types or ()), list(dumped), adapter.formats)
 
 
 def _plain(sql: bytes) -> _Command:
-    return _Command((sql, ()))
+    return _Command((sql, ()), [], None)
 
 
 def _rows(adapter: Adapter, result: PGresult) -> Rows:
