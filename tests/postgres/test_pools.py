@@ -154,8 +154,7 @@ def test_a_session_that_the_server_has_ended_is_replaced_quietly(postgres, url, 
     with PostgresCheckpointer(url) as saver:
         say(graph := echo_graph(saver), "one")
         for (pid,) in backends(postgres, url):
-            postgres.execute(f"SELECT pg_terminate_backend({pid})")
-        until(lambda: not backends(postgres, url))
+            postgres.execute(f"SELECT pg_terminate_backend({pid}, 60000)")  # it waits for the end
         assert texts(say(graph, "two")["messages"]) == TWO
     ours = [one for one in caplog.records if one.thread == threading.get_ident()]
     assert [one for one in ours if one.levelno > logging.INFO] == []
