@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_nappai.checkpoint.backend import ThreadSearch
-from langgraph_nappai.core.errors import NappaiError, OutdatedError, UnreadableError, WrongKeyError
+from langgraph_nappai.core.errors import (
+    NamedStateError,
+    NappaiError,
+    OutdatedError,
+    UnreadableError,
+    WrongKeyError,
+)
 from langgraph_nappai.core.steps import DONE, Steps, together
-from langgraph_nappai.format.serializer import load_whole
+from langgraph_nappai.format.serializer import encrypts, load_whole
+from langgraph_nappai.states.encoding import SerializedState
 from langgraph_nappai.threads import Threads
 
 _PROBE = "nappai-health"
@@ -55,26 +63,51 @@ class HealthCheck:
     def _check_key(self) -> Steps[None]:
         """The latest threads vote, so that one worker with a wrong key does not fail all others."""
         latest, _ = yield from self._threads.backend.find(ThreadSearch(), None, _SAMPLE)
-        votes = yield from together(self._vote(one.thread_id) for one in latest[:_SAMPLE])
+        checks = [self._check_thread(one.thread_id) for one in latest[:_SAMPLE]]
+        votes = yield from together(map(_vote, checks or (yield from self._other_checks())))
         against = [vote for vote in votes if isinstance(vote, WrongKeyError)]
         if len(against) > votes.count(True):
             raise against[0]
         self._key_fits = True in votes
 
-    def _vote(self, thread_id: str) -> Steps[bool | WrongKeyError]:
-        """A thread that is not encrypted says nothing of a key."""
-        try:
-            thread = yield from self._threads.backend.read(thread_id, use=False)
-            record, codec = thread.latest and thread.latest.record, thread.codec(self._serde)
-            if record is None:
-                return False
-            yield from thread.load([record.body], codec.cipher)
-            load_whole(codec.inner, (record.body.type, codec.chunker.join(record.body)))
-            mirror = self._threads.mirror
-            if mirror and (session := (yield from mirror.session(thread_id))):
-                yield from session.rows(1)
-        except WrongKeyError as error:
-            return error
-        except (UnreadableError, OutdatedError):
+    def _other_checks(self) -> Steps[list[Steps[bool]]]:
+        """Without threads, as in a new process with only its transcripts stored, the rest votes."""
+        memory = self._threads.mirror and self._threads.mirror.memory
+        sessions, _ = (yield from memory.backend.sessions(None)) if memory else ([], None)
+        if sessions:
+            return [self._check_session(id) for id in sessions[:_SAMPLE]]
+        keys = yield from self._threads.backend.state_keys(None)
+        return [self._check_state(key) for key in keys[:_SAMPLE]]
+
+    def _check_thread(self, thread_id: str) -> Steps[bool]:
+        thread = yield from self._threads.backend.read(thread_id, use=False)
+        record, codec = thread.latest and thread.latest.record, thread.codec(self._serde)
+        if record is None:
             return False
+        yield from thread.load([record.body], codec.cipher)
+        load_whole(codec.inner, (record.body.type, codec.chunker.join(record.body)))
+        yield from self._check_session(thread_id)
         return not codec.cipher or not isinstance(record.body.literal, bytes)
+
+    def _check_session(self, id: str) -> Steps[bool]:
+        mirror = self._threads.mirror
+        session = (yield from mirror.session(id)) if mirror else None
+        return bool(session and (yield from session.rows(1)) and not session.under_other_keys)
+
+    def _check_state(self, key: str) -> Steps[bool]:
+        state = yield from self._threads.backend.read_state(None, key)
+        if not isinstance(state, SerializedState):
+            return False
+        with suppress(NamedStateError):
+            state.origin(self._serde)
+        return "+" in state.kind or not encrypts(self._serde)
+
+
+def _vote(check: Steps[bool]) -> Steps[bool | WrongKeyError]:
+    """A check says whether the key opened something. What is not encrypted says nothing of it."""
+    try:
+        return (yield from check)
+    except WrongKeyError as error:
+        return error
+    except (UnreadableError, OutdatedError):
+        return False

@@ -138,7 +138,11 @@ class Session:
         return bool((yield from self.stamps(1, None)))
 
     def newest(self) -> Steps[Newest]:
-        stamps = yield from self.stamps(1, None)
+        if self.keys.encrypts:  # one row under a wrong key would make the session unreadable
+            found = self._opened((yield from self._backend.rows(self.id, 1, None)))
+            stamps = {row.id: row.written for row in found}
+        else:
+            stamps = yield from self.stamps(1, None)
         return next((Newest(id.time, written) for id, written in stamps.items()), Newest())
 
     def append(

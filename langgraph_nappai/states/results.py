@@ -17,7 +17,7 @@ from langgraph_nappai.core.errors import (
     StateStorageError,
     StorageError,
 )
-from langgraph_nappai.core.private import is_in_runnable, running_config
+from langgraph_nappai.core.private import control_of, running_config
 
 
 class OperationStatus(StrEnum):
@@ -106,9 +106,11 @@ def owner(thread_id: inputs.Id | None, shared: bool, has_served_graph: bool) -> 
             raise ValueError("a key is either shared or belongs to thread_id, not both")
         return None
     if thread_id is None:
-        thread_id = running_config().get("thread_id")
+        running = running_config()
+        thread_id = running.get("thread_id")
         is_off_main = threading.current_thread() is not threading.main_thread()
-        if has_served_graph and is_off_main and not is_in_runnable():
+        # A tool that a helper thread invokes has a config, but not that of the run.
+        if has_served_graph and is_off_main and thread_id is None and not control_of(running):
             raise ValueError(
                 "pass thread_id= or shared=True: on this OS thread there is no telling "
                 "whether the call comes from a run, and all users would share the key"

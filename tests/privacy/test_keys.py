@@ -106,6 +106,24 @@ def test_a_memory_with_the_wrong_key_fails_the_health_check(make_worker, make_wo
     assert "another key" in make_worker(history=make_worker_memory(serde=aes(b"2"))).health().error
 
 
+def test_the_wrong_key_fails_the_health_check_where_there_is_no_thread(
+    make_worker, make_worker_memory
+):
+    make_worker(serde=aes()).save(WORDS, "draft", shared=True)
+    make_worker_memory(serde=aes())("t").add_user_message(WORDS)
+    for key, fits in ((b"1", True), (b"2", False)):
+        assert make_worker(serde=aes(key)).health().ok is fits
+        assert InMemoryCheckpointer(aes(key), history=make_worker_memory()).health().ok is fits
+
+
+def test_a_memory_with_the_wrong_key_spoils_no_session(make_worker_memory):
+    history = make_worker_memory(serde=aes())("t")
+    history.add_user_message("one")
+    with pytest.raises(StorageError, match="another key"):
+        make_worker_memory(serde=aes(b"2"))("t").add_user_message("two")
+    assert texts(history.messages) == ["one"]
+
+
 def test_the_stores_values_and_vectors_are_encrypted(on_cassandra, prefix):
     index = {"dims": 2, "embed": lambda found: [[1.0, 0.0] for _ in found]}
     on_cassandra.store(prefix).put(("ana",), "plain", {"text": "old"})

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.chat_history import InMemoryChatMessageHistory
+from langchain_core.runnables import RunnableLambda
 
 from langgraph_nappai import InMemoryCheckpointer, StorageError
 from tests.support.graphs import echo_graph, say, thread
@@ -71,6 +72,9 @@ def test_a_key_is_not_shared_by_accident_from_another_os_thread():
         def during():
             with pytest.raises(ValueError, match="thread_id= or shared=True"):
                 pool.submit(saver.save, "private", "draft").result()
+            tool = RunnableLambda(lambda text: saver.save(text, "draft"))
+            with pytest.raises(ValueError, match="thread_id= or shared=True"):
+                pool.submit(tool.invoke, "private").result()
             pool.submit(saver.save, "private", "draft", thread_id="t").result()
 
         say(echo_graph(saver, during=during), "hi")
