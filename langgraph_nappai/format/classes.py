@@ -22,6 +22,7 @@ from pydantic import BaseModel
 
 from langgraph_nappai.core.private import PYDANTIC_SLOTS
 
+_EXTRA, _FIELDS_SET, _PRIVATE = PYDANTIC_SLOTS
 _PYDANTIC_1_SLOT = "__fields_set__"
 _ENUM_NAME, _ENUM_VALUE = "_name_", "_value_"
 _ABSENT = "__absent__"  # the fields that a value lacked, as after `model_construct`
@@ -66,7 +67,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         return name | {_ENUM_VALUE: value.value}
     kind: Any = type(value)
     fields = _state(value)
-    absent = [name for name in _declared(kind) if name not in fields]
+    absent = sorted(_declared(kind).keys() - _names(fields))
     return fields | {_ABSENT: absent} if absent else fields
 
 
@@ -104,7 +105,7 @@ def as_data(fields: dict[str, Any]) -> Any:
 def _without_slots(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields as a constructor takes them."""
     own = {name: one for name, one in fields.items() if not name.startswith("__")}
-    return own | (fields.get(PYDANTIC_SLOTS[0]) or {})
+    return own | (fields.get(_EXTRA) or {})
 
 
 def build(kind: Any, fields: dict[str, Any]) -> Any:
@@ -113,15 +114,54 @@ def build(kind: Any, fields: dict[str, Any]) -> Any:
         name = fields.get(_ENUM_NAME)
         return kind[name] if name in kind.__members__ else kind(fields[_ENUM_VALUE])
     declared = _declared(kind)
-    if not declared.keys() <= {*fields, *fields.get(_ABSENT, ())}:
-        given = _without_slots(fields)
-        if not dataclasses.is_dataclass(kind) and not _is_named_tuple(kind):
-            return kind(**given)
-        return kind(**{name: one for name, one in given.items() if declared.get(name)})
+    if not declared.keys() <= {*_names(fields), *fields.get(_ABSENT, ())}:
+        value = _constructed(kind, _without_slots(fields))
+        if _PRIVATE in fields:
+            fields = fields | {_PRIVATE: (getattr(value, _PRIVATE, None) or {}) | fields[_PRIVATE]}
+        return with_fields(value, fields)
     if _is_named_tuple(kind):
         return with_fields(tuple.__new__(kind, map(fields.get, declared)), fields)
-    blank = dict.fromkeys(PYDANTIC_SLOTS) if issubclass(kind, BaseModel) else {}
-    return with_fields(object.__new__(kind), blank | fields)
+    if issubclass(kind, BaseModel):
+        extra: Any = {} if kind.model_config.get("extra") == "allow" else None
+        fields = {_EXTRA: extra, _FIELDS_SET: set(), _PRIVATE: None} | fields
+    return with_fields(object.__new__(kind), fields)
+
+
+def _constructed(kind: Any, given: dict[str, Any]) -> Any:
+    """It serves only for the fields that are new, as a constructor may change the others."""
+    try:
+        return kind(**_arguments(kind, given))
+    except Exception:  # nor need it take what it has made
+        value = _of_defaults(kind, given)
+        needed = [name for name, is_argument in _declared(kind).items() if is_argument]
+        if value is None or not all(name in given or hasattr(value, name) for name in needed):
+            raise
+        return value
+
+
+def _arguments(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    if dataclasses.is_dataclass(kind) or _is_named_tuple(kind):
+        return {name: one for name, one in given.items() if _declared(kind).get(name)}
+    known = kind.model_fields if issubclass(kind, BaseModel) else {}
+    aliases = {name: one.validation_alias for name, one in known.items()}
+    keys = {name: alias for name, alias in aliases.items() if isinstance(alias, str)}
+    return {keys.get(name, name): one for name, one in given.items()}
+
+
+def _of_defaults(kind: Any, given: dict[str, Any]) -> Any:
+    if not dataclasses.is_dataclass(kind):
+        return kind.model_construct(**given) if issubclass(kind, BaseModel) else None
+    defaults = {}
+    for one in dataclasses.fields(kind):
+        if one.default is not dataclasses.MISSING:
+            defaults[one.name] = one.default
+        elif one.default_factory is not dataclasses.MISSING:
+            defaults[one.name] = one.default_factory()
+    return with_fields(object.__new__(kind), defaults)  # type: ignore[arg-type]
+
+
+def _names(fields: dict[str, Any]) -> set[str]:
+    return {*fields, *fields.get(_PRIVATE, ())}
 
 
 def with_fields(value: Any, fields: dict[str, Any]) -> Any:
@@ -157,9 +197,8 @@ def _declared(kind: Any) -> dict[str, bool]:
             for one in dataclasses.fields(kind)
             if one.init or one.default is not missing or one.default_factory is not missing
         }
-    return dict.fromkeys(
-        kind.model_fields if issubclass(kind, BaseModel) else kind.__fields__, True
-    )
+    public = kind.model_fields if issubclass(kind, BaseModel) else kind.__fields__
+    return dict.fromkeys(public, True) | dict.fromkeys(kind.__private_attributes__, False)
 
 
 @functools.lru_cache(512)

@@ -27,6 +27,9 @@ class RefusedError(TypeError):
     def __str__(self) -> str:
         return self.root + self.path + self._reason
 
+    def __repr__(self) -> str:
+        return f"TypeError({str(self)!r})"
+
 
 class Objects(ABC):
     """Takes apart and builds the values that have no form in `builtin`."""

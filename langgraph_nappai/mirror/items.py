@@ -77,8 +77,11 @@ def renamed(before: Mapping[str, bytes], items: list[Item]) -> dict[str, str]:
     lacks_ids = all(was.startswith(NO_ID) or item.key.startswith(NO_ID) for was, item in pairs)
     if len(items) < len(before) + (0 if lacks_ids else 1):
         return {}
-    if any(item.digest_with_id(was) != before[was] for was, item in pairs):
-        return {}
+    for was, item in pairs:
+        # A result of ours has not been through the reducer, which may drop more than its id.
+        is_result = was.startswith(UNANSWERED_PREFIX) and json.loads(item.body)["type"] == "tool"
+        if not is_result and item.digest_with_id(was) != before[was]:
+            return {}
     return {was: item.key for was, item in pairs}
 
 

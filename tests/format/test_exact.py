@@ -6,6 +6,7 @@ import dataclasses
 import datetime as dt
 import enum
 import functools
+import importlib
 import ipaddress
 import os
 import pathlib
@@ -318,6 +319,47 @@ def test_a_module_is_imported_only_for_a_class_that_it_defines(module):
     assert repr(found["deep"]) == "[Item(a=1, b=2)]"
     with pytest.raises(StorageError, match="does not fit"):
         ExactSerializer().loads_typed(as_ours("shop", "Item", {"b": 1}))
+
+
+MODEL = """
+import pydantic
+class Item(pydantic.BaseModel):
+    cents: int = pydantic.Field(0, alias="euros")
+    code: int = 0
+    _seen: int = 0
+    @pydantic.field_validator("cents")
+    def convert(cls, euros): return euros * 100
+    @pydantic.field_validator("code")
+    def parse(cls, code):
+        assert code != 7
+        return code + 1
+"""
+DATACLASS = """
+import dataclasses
+@dataclasses.dataclass
+class Item:
+    cents: int
+    code: int
+    _seen: int = dataclasses.field(init=False, default=0)
+    def __post_init__(self):
+        assert self.code != 7
+        self.cents, self.code = self.cents * 100, self.code + 1
+"""
+
+
+@pytest.mark.parametrize("code", [1, 6])
+@pytest.mark.parametrize("new", ["added", "_added"])
+@pytest.mark.parametrize("source", [MODEL, DATACLASS], ids=["model", "dataclass"])
+def test_a_class_that_has_gained_a_field_keeps_the_others(module, source, new, code):
+    module(source)
+    kind = importlib.import_module("shop").Item
+    item = kind(euros=2, code=code) if source is MODEL else kind(2, code)
+    item._seen = 3
+    data = ExactSerializer().dumps_typed(item)
+    module(f"{source}    {new}: int = 4")
+    found = ExactSerializer().loads_typed(data)
+    assert type(found) is not kind
+    assert (found.cents, found.code, found._seen, getattr(found, new)) == (200, code + 1, 3, 4)
 
 
 def test_pydantics_urls_and_the_zones_of_other_packages_come_back(saver):

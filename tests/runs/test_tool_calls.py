@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.types import Send, interrupt
 
 from langgraph_nappai import InMemoryChatMemory, InMemoryCheckpointer
@@ -143,3 +143,14 @@ def test_a_graph_that_keeps_dicts_gets_a_dict(memory, restart):
     assert messages[2]["tool_call_id"] == "c"
     assert restart or messages[2].keys() == {"role", "content", "tool_call_id"}
     assert [one.text for one in memory("t").messages] == [one["content"] for one in messages]
+
+
+def test_a_result_that_the_reducer_reformats_is_stored_once(memory):
+    reducer = add_messages(format="langchain-openai")
+    builder = StateGraph(TypedDict("State", {"messages": Annotated[list, reducer]}))
+    builder.add_node("model", lambda _: None).add_edge(START, "model")
+    graph = builder.compile(InMemoryCheckpointer(history=memory))
+    call = AIMessage("calling", tool_calls=[{"name": "refund", "args": {}, "id": "c"}])
+    for message in (call, HumanMessage("never mind")):
+        graph.invoke({"messages": [message]}, thread(), durability="sync")
+    assert outline(memory("t").messages) == ["calling", "c: did not run", "never mind"]
