@@ -347,6 +347,7 @@ class Item:
 """
 
 
+@needs_any_class
 @pytest.mark.parametrize("code", [1, 6])
 @pytest.mark.parametrize("new", ["added", "_added"])
 @pytest.mark.parametrize("source", [MODEL, DATACLASS], ids=["model", "dataclass"])

@@ -1,6 +1,7 @@
 """Copying to LangGraph's own savers."""
 
 import pytest
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -14,11 +15,12 @@ from tests.support.graphs import echo_graph, needs_transcripts, said, say, story
 @pytest.mark.parametrize("kind", ["add_messages", "delta"])
 def test_a_thread_with_forks_and_a_question_goes_on_there(theirs, kind):
     graph = echo_graph(ours := InMemoryCheckpointer(), kind)
-    say(graph, "one")
+    # An older LangGraph makes up a missing id anew at each replay.
+    graph.invoke({"messages": [HumanMessage("one", id="1")]}, thread())
     base = graph.get_state(thread()).config
     for note in "ab":
         graph.update_state(base, {"note": note})
-    say(graph, "ask")
+    graph.invoke({"messages": [HumanMessage("ask", id="2")]}, thread())
     assert copy_threads(ours, theirs).copied == copy_threads(ours, theirs).skipped == ["t"]
     there = echo_graph(theirs, kind)
     assert story(there) == story(graph)
