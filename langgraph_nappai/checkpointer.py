@@ -258,10 +258,10 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
         turn = self._turn_to_lock(thread_id)
         try:
             yield run(self._lock(turn, timeout))
+            run(self.threads.turns.give_up(turn))
         except BaseException as error:
             run(self.threads.turns.give_up_after(turn, error))
             raise
-        run(self.threads.turns.give_up(turn))
 
     @asynccontextmanager
     async def alock(
@@ -273,10 +273,10 @@ class Checkpointer(DrivingSaver, NamedStates, Closing):
         turn = self._turn_to_lock(thread_id)
         try:
             yield await arun(self._lock(turn, timeout))
+            await arun(self.threads.turns.give_up(turn))
         except BaseException as error:
             await arun(self.threads.turns.give_up_after(turn, error))
             raise
-        await arun(self.threads.turns.give_up(turn))
 
     def _turn_to_lock(self, thread_id: inputs.Id) -> Turn:
         return Turn(self.threads.turns, inputs.identifier(thread_id, "thread_id"), "lock")

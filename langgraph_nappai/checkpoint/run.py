@@ -79,13 +79,15 @@ class Run(Turn):
         runs = (*self._callers, self)
         for config in (loop.config, loop.checkpoint_config):
             config["configurable"][RUNS_KEY] = runs
-        streaming.set((*(one for one in streaming.get() if one.is_open), self))
         handlers = loop.manager.handlers
 
         def ended(error: BaseException | None) -> Steps[None]:
             loop.manager.handlers = handlers
             try:
                 yield from end(error)
+            except KeyboardInterrupt as interrupt:  # which may have come before `end` could begin
+                yield from self.turns.give_up_after(self, interrupt)
+                raise
             finally:
                 self.detach()
 
@@ -106,6 +108,7 @@ class Run(Turn):
             loop.stack.push(unwind)
             if threading.current_thread() is threading.main_thread():
                 _on_main_thread[self] = ended
+        streaming.set((*(one for one in streaming.get() if one.is_open), self))
 
     def detach(self) -> None:
         """The caller's context still names this run, which must not keep the state alive."""

@@ -56,7 +56,7 @@ class Turn:
         self.is_taken = False
         self.was_overtaken = False  # by a run that the consumer of its stream began
         self.arrived_at = 0  # the thread's stamp when this began to wait
-        self.users = 1  # itself, and those that use its hold or wait to
+        self.users = {self}  # itself, and those that use its hold or wait to
         self.pid = os.getpid()
 
     @property
@@ -132,10 +132,10 @@ class Turns:
         """Do `work`, and end the turn whatever comes of it."""
         try:
             result = yield from work
+            yield from self.give_up(turn)
         except BaseException as error:
             yield from self.give_up_after(turn, error)
             raise
-        yield from self.give_up(turn)
         return result
 
     def take(self, turn: Turn, timeout: float | None, *, gives_way: bool = False) -> Steps[None]:
@@ -182,14 +182,18 @@ class Turns:
             yield from old.release()
 
     def give_up(self, turn: Turn) -> Steps[None]:
-        """End a turn. This raises if what it added may not count."""
+        """End a turn. This raises if what it added may not count.
+
+        Ctrl-C or a cancellation may cut it short anywhere, and a second call then does the rest.
+        """
+        if turn.pid != os.getpid():
+            return
         with self._guard:
-            if not turn.is_open or turn.pid != os.getpid():
-                return
+            is_shared = turn.parent is not None or len(turn.users) > 1
+            must_confirm = turn.is_open and turn.is_taken and is_shared
             turn.is_open = turn.is_long = False
-            is_shared = turn.parent is not None or turn.users > 1
-        confirming = turn.hold.confirm if is_shared and turn.is_taken else lambda: DONE
-        yield from followed_by(confirming, self._leave(turn))
+        leaving = self._leave(turn, turn)
+        yield from followed_by(turn.hold.confirm, leaving) if must_confirm else leaving
 
     def give_up_after(self, turn: Turn, error: BaseException) -> Steps[None]:
         """End a turn without hiding `error`. A caller that was cancelled cannot wait for that."""
@@ -207,7 +211,7 @@ class Turns:
         with self._guard:
             turn.parent = self._host(turn)
             if turn.parent:
-                turn.parent.users += 1
+                turn.parent.users.add(turn)
             key = turn.parent or turn.thread_id
             holders = self._holders(key)
             if not holders:
@@ -247,21 +251,21 @@ class Turns:
         inside = (*streaming.get(), *private.running_config().get(RUNS_KEY, ())) if holders else ()
         return next((one for one in reversed(holders) if one.lets_in(turn.purpose, inside)), None)
 
-    def _leave(self, turn: Turn) -> Steps[None]:
+    def _leave(self, turn: Turn, user: Turn) -> Steps[None]:
+        """The last user of a turn's hold releases it."""
         with self._guard:
-            turn.users -= 1
+            turn.users.discard(user)
             if turn.users:
                 return
-        parent = turn.parent
-        if not (parent and parent.hold is turn.hold):
-            yield from followed_by(turn.hold.release, self._make_way(turn))
-        else:
+        if turn.parent and turn.parent.hold is turn.hold:
             yield from self._make_way(turn)
+        else:
+            yield from followed_by(turn.hold.release, self._make_way(turn))
 
     def _make_way(self, turn: Turn) -> Steps[None]:
         self._queues.leave(turn.parent or turn.thread_id, turn)
         if turn.parent:
-            yield from self._leave(turn.parent)
+            yield from self._leave(turn.parent, turn)
 
 
 def _commit_quietly(turn: Turn) -> Steps[None]:

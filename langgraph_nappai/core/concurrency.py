@@ -61,11 +61,13 @@ class KeyedLock(Generic[Owner]):
     def leave(self, key: Hashable, owner: Owner) -> None:
         """Stop holding the key or waiting for it, if `owner` does either."""
         with self._guard:
-            queue = [place for place in self._queues.pop(key, ()) if place.owner is not owner]
+            queue = [place for place in self._queues.get(key, ()) if place.owner is not owner]
             if queue:
                 self._queues[key] = queue
                 if queue[0].turn and not queue[0].turn.done():
                     queue[0].turn.set_result(None)
+            else:
+                self._queues.pop(key, None)
 
 
 def _wait(turn: Future[None], timeout: float | None, shares_event_loop: bool) -> Steps[None]:
@@ -94,13 +96,14 @@ class _AlarmClock:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
+        self._guard = threading.RLock()  # entered directly, as Ctrl-C could leave a condition held
+        self._changed = threading.Condition(self._guard)
         self._alarms: list[tuple[float, int, Alarm]] = []
         self._numbers = itertools.count()
         self._is_running = False
 
     def add(self, due: float, alarm: Alarm) -> None:
-        with self._changed:
+        with self._guard:
             heapq.heappush(self._alarms, (due, next(self._numbers), alarm))
             if not self._is_running:
                 with suppress(RuntimeError):  # the interpreter is shutting down
@@ -110,7 +113,7 @@ class _AlarmClock:
                 self._changed.notify()
 
     def _serve(self) -> None:
-        with self._changed:
+        with self._guard:
             while self._alarms:
                 if (left := self._alarms[0][0] - time.monotonic()) > 0:
                     self._changed.wait(left)

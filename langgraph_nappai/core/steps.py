@@ -212,14 +212,11 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
 
 
 def followed_by(operation: Callable[[], Steps[None]], cleanup: Steps[None]) -> Steps[None]:
-    """As `try` and `finally`, but a caller that was cancelled does not wait for the `cleanup`."""
+    """As `try` and `finally`, except that a cancelled caller skips `cleanup`: it cannot wait."""
     try:
         yield from operation()
     except Exception:
         yield from cleanup
-        raise
-    except BaseException:
-        in_thread(lambda: run(cleanup))
         raise
     yield from cleanup
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
+import itertools
+import sys
 from typing import Annotated, TypedDict
 
 import pytest
@@ -341,3 +344,30 @@ def test_a_first_run_that_stops_in_a_subgraph_is_erased_with_its_user(saver, cal
     caller.say(graph, "hi", thread(user_id="ana"))
     assert saver.delete_threads(filter={"user_id": "ana"}) == ["t"]
     assert stored(saver) == (None, {})
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("make_saver", ["ram", "sqlite"], indirect=True)
+def test_ctrl_c_in_any_of_our_functions_frees_the_thread(make_peers):
+    def interrupted(name, calls):
+        def trace(frame, event, _):
+            if "/langgraph_nappai/" in frame.f_code.co_filename and not next(calls):
+                raise KeyboardInterrupt
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                say(graph, "cut short", thread(name))
+        finally:
+            sys.settrace(before)
+        return next(calls) < 0
+
+    graph, other = map(echo_graph, make_peers())
+    for count in itertools.count():
+        say(graph, "first", thread(count))
+        if not contextvars.Context().run(interrupted, count, itertools.count(count, -1)):
+            break
+        say(other, "there", thread(count))
+        assert texts(say(graph, "here", thread(count))["messages"])[-4:] == turns("there", "here")
+    assert count > 100

@@ -285,16 +285,17 @@ class RamBackend(Backend):
             self._finished[thread.id] = None
 
     def relist(self, thread: RamThread, *, is_gone: bool = False) -> None:
-        for name in thread.lists:
-            listed = self._lists[name]
+        while thread.lists:  # one by one, so that Ctrl-C leaves them true
+            listed = self._lists[name := thread.lists.pop()]
             del listed[bisect_left(listed, thread.position)]
             if not listed:
                 del self._lists[name]
         scopes = ["", *(one.scope for one in thread.labels.values() if one.scope)]
-        thread.lists = [] if is_gone else [(scope, thread.header.status) for scope in scopes]
         thread.position = Position(thread.header.stamp, thread.id)
-        for name in thread.lists:
+        for scope in () if is_gone else scopes:
+            name = scope, thread.header.status
             insort(self._lists.setdefault(name, []), thread.position)
+            thread.lists.append(name)
 
     def swap(self, old: RamThread, new: RamThread) -> RamThread:
         """Whoever is reading the old thread goes on with that."""

@@ -25,7 +25,7 @@ from langgraph_nappai.backends.stored.thread import StoredThread
 from langgraph_nappai.checkpoint.backend import Labels, Purpose, relabelled
 from langgraph_nappai.core.concurrency import Alarm, KeyedLock
 from langgraph_nappai.core.errors import NappaiError, StorageError
-from langgraph_nappai.core.steps import DONE, Steps, in_thread, run
+from langgraph_nappai.core.steps import DONE, Steps, run
 from langgraph_nappai.format.chunks import Branch, Cipher, seal
 from langgraph_nappai.format.layout import LARGEST_STATE, MARKER_LIFE
 from langgraph_nappai.format.matching import SHORTEST_SLICE
@@ -207,9 +207,6 @@ class StoredHold(ClaimedHold):
             yield from self._abandon()
             if self._is_taken and not (self._is_confirmed and self.purpose != "lock"):
                 raise
-        except BaseException:
-            in_thread(lambda: run(self.release()))
-            raise
         else:
             self._stop()
             self._settled()
