@@ -14,6 +14,7 @@ import threading
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ _REACH = 16
 _HEADER_SIZES = {0xDC: 3, 0xDD: 5, 0xDE: 3, 0xDF: 5, 0xD9: 2, 0xDA: 3, 0xDB: 5}
 
 
-class Value(NamedTuple):
+@dataclass(slots=True)  # smaller than a named tuple, and a thread in RAM has thousands
+class Value:
     """Something serialized. Without tips, the literal is all of it."""
 
     type: str
@@ -198,7 +200,7 @@ class Chunker:
 
     def _extension(self, data: bytes, previous: Value, target: Target) -> Match | None:
         """The usual step of a chat, which needs no search."""
-        _, literal, tips, layout = previous
+        literal, tips, layout = previous.literal, previous.tips, previous.layout
         branch = tips[0].branch if len(layout) == 4 else None
         if not (branch and type(literal) is bytes and not self._cipher):
             return None
