@@ -141,16 +141,16 @@ def strict(session):
 
 @nox.session
 def faults(session):
-    """Break three nodes and their workers, then check that nothing was lost."""
+    """Break three nodes and their workers, mix calls at random, and check that nothing is lost."""
     rounds = os.environ.get("NAPPAI_ROUNDS", "3")
-    trials = ["tests/trials/test_faults.py", "tests/trials/test_repair.py"]
+    trials = [f"tests/trials/test_{name}.py" for name in ("faults", "repair", "mixed_calls")]
     pytest(session, "-s", "-m", "trial", *trials, NAPPAI_ROUNDS=rounds)
 
 
 @nox.session
 def load(session):
     """Run 200 conversations at once, 100,000 short threads, and other tests' largest cases."""
-    chosen = "test_load.py or (trial and not test_faults.py and not test_repair.py)"
+    chosen = "test_load.py or (trial and not (test_faults or test_repair or test_mixed_calls))"
     pytest(session, "-s", "--all-variants", "-m", "", "-k", chosen)
 
 

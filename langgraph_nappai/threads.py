@@ -15,6 +15,7 @@ from langgraph_nappai.checkpoint.progress import current_header, progress_of
 from langgraph_nappai.checkpoint.run import Run
 from langgraph_nappai.checkpoint.turns import Turn, Turns
 from langgraph_nappai.core.errors import StorageError, ThreadBusyError, ThreadDeletedError
+from langgraph_nappai.core.secrets import masked
 from langgraph_nappai.core.steps import Steps
 from langgraph_nappai.format.codec import Codec
 from langgraph_nappai.format.records import ROOT, Status
@@ -23,6 +24,7 @@ from langgraph_nappai.mirror.mirror import HistoryFactory, Mirror
 from langgraph_nappai.mirror.thread_mirror import noted
 
 _LONGEST_ERROR = 2000  # characters
+_NO_MEMORY = "none:"  # noted by a thread whose labels are kept only for its named states
 _REFILL_TIMEOUT = 2  # seconds that a reader waits for another to bring a thread back
 
 
@@ -177,12 +179,20 @@ class Threads:
         yield from self.mirror.project(codec, hold)
         return self.mirror.needed_from(hold.thread)
 
+    def remove_checkpoints(self, hold: Hold) -> Steps[None]:
+        """Its labels stay with any named states, or the erasure of their user would miss those."""
+        thread = hold.thread
+        is_link = thread.labels and thread.header.kept_for is None
+        if is_link and (yield from self.backend.state_keys(thread.id)):
+            hold.change(kept_for=self.backend.ttl, mirrored=_NO_MEMORY)
+        yield from hold.erase(None)
+
     def other_memory(self, thread_id: str) -> Steps[str | None]:
         """Where a thread's transcript is, in words, unless this checkpointer's memory has it."""
         header = yield from self.backend.read_header(thread_id)
         memory = noted(header)[0]
         is_gone = memory.startswith("ram:") and memory not in ChatBackend.in_this_process
-        if is_gone or not (memory or header.kept_for is not None):
+        if is_gone or memory == _NO_MEMORY or not (memory or header.kept_for is not None):
             return None
         is_here = self.mirror and (yield from self.mirror.is_in(memory, thread_id))
         return None if is_here else _described(memory)
@@ -205,7 +215,7 @@ def _note_status(codec: Codec, run: Run, failure: BaseException | None) -> Steps
         progress = yield from progress_of(codec, hold.thread)
         status, note = run.final_status(progress, failure), None
         if status == "error" and not progress.errors:
-            note = to_note(codec.serde, repr(failure)[:_LONGEST_ERROR])
+            note = to_note(codec.serde, masked(repr(failure))[:_LONGEST_ERROR])
         hold.change(status=status, error=note)
 
 

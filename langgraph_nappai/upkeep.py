@@ -69,7 +69,7 @@ class SaverWithUpkeep(Saver):
                 yield from retention.hide(turn.hold, retention.all_but_latest(spare_from))
                 yield from retention.drop(turn.hold, spare_from)
             elif turn.hold.thread.header.stamp:
-                yield from turn.hold.erase(None)
+                yield from self.threads.remove_checkpoints(turn.hold)
 
         return self._each(inputs.identifiers(thread_ids, "thread_ids"), prune)
 
@@ -87,7 +87,7 @@ class SaverWithUpkeep(Saver):
             if hold.thread.latest or hold.thread.header.namespaces:
                 yield from retention.drop(hold, None)
             elif latest:
-                yield from hold.erase(None)
+                yield from self.threads.remove_checkpoints(hold)
 
         yield from self.threads.turns.commit_all()
         names = yield from self.threads.backend.threads_of_runs(wanted)

@@ -225,6 +225,7 @@ class ThreadSearch(NamedTuple):
 
 class Backend(ABC):
     state_form: type[SavedState]  # in which it keeps named states
+    ttl: float  # seconds; 0 is for ever
     indexed: set[str]  # the metadata keys that it is known to index
 
     @abstractmethod

@@ -5,6 +5,7 @@ tests/core/test_private.py pins each one, so a release that moves it fails there
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
 import sys
@@ -193,7 +194,7 @@ def is_summary(message: Any) -> bool:
 
 
 def postgres_cursor(saver: Any) -> Any:
-    """A context manager for a cursor of LangGraph's Postgres saver, pinned by `nox -s postgres`."""
+    """A context manager for a cursor of LangGraph's Postgres saver, pinned in tests/postgres."""
     return saver._cursor()
 
 
@@ -201,8 +202,18 @@ def pool_like(pool: Any) -> Any:
     """A small pool of psycopg, not yet open, that makes its connections as this one does."""
     same = {name: getattr(pool, name) for name in ("kwargs", "connection_class")}
     return type(pool)(
-        pool.conninfo, **same, configure=pool._configure, min_size=1, max_size=4, open=False
+        pool.conninfo,
+        **same,
+        configure=pool._configure,
+        min_size=min(pool.min_size, 1),
+        max_size=4,
+        open=False,
     )
+
+
+def runs_on(pool: Any, loop: asyncio.AbstractEventLoop) -> bool:
+    """An async pool of psycopg names its tasks after itself. tests/postgres pins that."""
+    return any(task.get_name().startswith(f"{pool.name}-") for task in asyncio.all_tasks(loop))
 
 
 def owner_of(node: Any) -> Any:

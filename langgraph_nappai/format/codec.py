@@ -13,6 +13,7 @@ from langgraph.checkpoint.serde.types import ERROR
 
 from langgraph_nappai.core import private
 from langgraph_nappai.core.paths import culprit, subscript
+from langgraph_nappai.core.secrets import masked
 from langgraph_nappai.format import messages
 from langgraph_nappai.format.chunks import Branch
 from langgraph_nappai.format.exact import RefusedError
@@ -143,9 +144,9 @@ class Codec:
         return entries
 
     def _written(self, channel: str, value: Any) -> Any:
-        """A task's error is kept as its text, as LangGraph's serializer keeps it."""
+        """A task's error is kept as its text, as by LangGraph's serializer, less any secret."""
         is_error = channel == ERROR and isinstance(value, BaseException)
-        return repr(value) if is_error and self.is_exact else value
+        return masked(repr(value)) if is_error and self.is_exact else value
 
     def _dump(self, obj: Any) -> Serialized:
         if not self._quick or type(obj) in _SCALARS:

@@ -106,3 +106,18 @@ def test_a_user_is_erased_from_a_stock_savers_tables_in_the_same_place(kind, req
             say(graph, "hi", thread(name, user_id=user))
         assert saver.delete_threads(filter={"user_id": "ana"}) == ["hers"]
         assert {one.config["configurable"]["thread_id"] for one in stock.list(None)} == {"his"}
+
+
+@pytest.mark.parametrize("ttl", [None, 3600])
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_named_states_that_outlast_the_checkpoints_go_with_their_user(make_saver, ttl, goes_on):
+    saver = make_saver(ttl=ttl)
+    for name in ("t", "bare"):
+        say(echo_graph(saver), "hi", thread(name, **ANA))
+    saver.save("private", "draft", thread_id="t")
+    saver.prune(["t", "bare"], strategy="delete")
+    assert (saver.get_thread("t").expired, saver.get_thread("bare")) == (True, None)
+    if goes_on:
+        assert texts(say(echo_graph(saver), "again")["messages"]) == ["again", "re: again"]
+    assert saver.delete_threads(filter=ANA) == ["t"]
+    assert (saver.list_keys(thread_id="t"), saver.get_thread("t")) == ([], None)

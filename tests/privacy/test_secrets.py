@@ -7,6 +7,7 @@ from langchain_core.chat_history import InMemoryChatMessageHistory
 from langchain_core.runnables import RunnableLambda
 
 from langgraph_nappai import InMemoryCheckpointer, StorageError
+from tests.runs.support import in_a_row, says
 from tests.support.graphs import echo_graph, say, thread
 
 NAMES = "aws_secret_access_key privateKey Cookie credentials openai_key API_KEY_2 db-passwd x_auth"
@@ -88,3 +89,16 @@ def test_another_librarys_error_keeps_its_reason_and_loses_its_password():
 
     with pytest.raises(StorageError, match=r"ConnectionError: redis://app:\*\*\*@cache refused"):
         InMemoryCheckpointer(history=lambda _: Down()).delete_thread("t")
+
+
+@pytest.mark.parametrize("where", ["node", "router"])
+def test_a_password_in_an_error_is_not_stored(saver, where):
+    def connect(state):
+        raise ConnectionError("postgresql://app:hunter2@db/orders")
+
+    builder = in_a_row(work=connect if where == "node" else says("hi"))
+    graph = builder.add_conditional_edges("work", connect).compile(saver)
+    with pytest.raises(ConnectionError, match="hunter2"):
+        say(graph, "hi")
+    assert saver.get_thread("t").errors == ["ConnectionError('postgresql://app:***@db/orders')"]
+    assert "hunter2" not in repr(list(saver.list(thread())))

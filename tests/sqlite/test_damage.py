@@ -99,3 +99,12 @@ def test_a_missing_state_is_told_from_an_outage(whole, tmp_path):
         missing.raise_for_status()
     with pytest.raises(StorageError):
         failed.raise_for_status()
+
+
+def test_a_state_whose_row_has_lost_its_body_is_not_called_missing(tmp_path):
+    with SqliteCheckpointer(path := tmp_path / "states.db") as saver:
+        saver.save(1, "key")
+        with closing(sqlite3.connect(path)) as db, db:
+            assert db.execute("UPDATE nappai_rows SET body = x'' WHERE id = 'key'").rowcount == 1
+        found = saver.load("key")
+    assert (found.missing, "damaged" in found.error) == (False, True)

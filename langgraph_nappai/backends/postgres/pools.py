@@ -165,11 +165,10 @@ class CallersAsyncPool(CallersPool):
         self.note_caller()
 
     def note_caller(self) -> None:
-        """A caller may be on any loop. The pool's own is the one that runs its tasks."""
-        if self._loop is None and (loop := asyncio._get_running_loop()):
-            names = (task.get_name() for task in asyncio.all_tasks(loop))
-            if any(name.startswith(f"{self._given.name}-") for name in names):
-                self._loop = loop
+        """A caller may be on any loop, and the pool works only on its own."""
+        loop = asyncio._get_running_loop()
+        if self._loop is None and loop and private.runs_on(self._given, loop):
+            self._loop = loop
 
     def close(self) -> None:
         self._spares.close()

@@ -167,7 +167,7 @@ class RamBackend(Backend):
         self.guard = threading.RLock()
         self.holds: dict[str, RamHold] = {}
         self.written: OrderedDict[str, float] = OrderedDict()  # threads that count, by last write
-        self._ttl = ttl
+        self.ttl = ttl
         self._max_threads = max_threads
         self.indexed = indexed
         self._threads: dict[str, RamThread] = {}
@@ -355,9 +355,9 @@ class RamBackend(Backend):
         self.erase(self._threads[victim], None)
 
     def _expire(self) -> None:
-        if not self._ttl:
+        if not self.ttl:
             return
-        oldest = time.monotonic() - self._ttl
+        oldest = time.monotonic() - self.ttl
         while self._saved and next(iter(self._saved.values())) <= oldest:
             self._set_state(*next(iter(self._saved)), None)
         while self.written and next(iter(self.written.values())) <= oldest:

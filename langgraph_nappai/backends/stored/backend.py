@@ -146,7 +146,7 @@ class StoredBackend(Backend):
         """A state is a row, whose note counts its saves, and chunks for what does not fit there."""
         owner = _state_owner(thread_id, key)
         head = yield from self._state_head(owner, key)
-        if not (head and head.body):
+        if not (head and (head.body or head.note)):
             return None
         kind, first, nonce, count, checksum = _state_fields(head)
         ranges = (
