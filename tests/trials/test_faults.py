@@ -130,18 +130,18 @@ def test_the_checker_finds_each_way_in_which_a_store_is_broken(servers, tmp_path
     ):
         crew.start("sync")
         crew.wait_until(
-            lambda events: all(sum(e.thread == t for e in events) > 4 for t in chat.THREADS[:5]),
+            lambda events: all(sum(e.thread == t for e in events) > 4 for t in chat.THREADS[:6]),
             "turns",
         )
         crew.stop()
         assert crew.check() == []
 
-        lost, torn, doubled, reordered, undeleted = chat.THREADS[:5]
+        cut, torn, doubled, reordered, undeleted, lost = chat.THREADS[:6]
         rows = f"{keyspace.name}.nappai_rows"
         later = f"USING TIMESTAMP {time.time_ns() // 1000 + 10**6} WHERE owner = %s AND section"
-        third = list(saver.list(thread(lost, checkpoint_ns="")))[-3].checkpoint["id"]
+        third = list(saver.list(thread(cut, checkpoint_ns="")))[-3].checkpoint["id"]
         keyspace.session.execute(
-            f"DELETE FROM {rows} {later} = 'c' AND id > %s AND id < 'z'", [f"t{lost}", third]
+            f"DELETE FROM {rows} {later} = 'c' AND id > %s AND id < 'z'", [f"t{cut}", third]
         )
         keyspace.session.execute(f"DELETE FROM {rows} {later} >= 'p'", [f"t{torn}"])
         memory(doubled).add_messages(memory(doubled).messages[:1])
@@ -149,9 +149,12 @@ def test_the_checker_finds_each_way_in_which_a_store_is_broken(servers, tmp_path
         memory(reordered).clear()
         memory(reordered).add_messages([*messages[4:8], *messages[:4], *messages[8:]])
         Journal(crew.journals, "janitor").note("delete", undeleted, time.monotonic())
+        Journal(crew.journals, "late").note("turn", lost, time.monotonic(), ["never stored/0"])
 
         assert set(crew.check()) >= {
             f"{lost}: state lost",
+            f"{cut}: unreadable: stored data is damaged: "
+            f"thread {cut!r} lacks its latest checkpoint",
             f"{torn}: unreadable: a piece of thread {torn!r} is missing",
             f"{doubled}: transcript duplicated",
             f"{doubled}: state differs from the transcript",
