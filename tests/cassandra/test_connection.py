@@ -25,7 +25,7 @@ from langgraph_nappai import (
     StorageError,
 )
 from langgraph_nappai.backends.cassandra.chat import SESSIONS
-from langgraph_nappai.backends.cassandra.connection import database
+from langgraph_nappai.backends.cassandra.connection import database, times
 from langgraph_nappai.core.steps import run
 from tests.support.graphs import echo_graph, said, say, texts, thread
 from tests.support.server import free_port, session_of
@@ -135,7 +135,7 @@ def test_rows_and_their_cursor_come_from_one_reply(on_cassandra, monkeypatch):
 
 def test_a_ttl_that_ends_after_january_2038_is_still_stored(cassandra, on_cassandra, monkeypatch):
     years = 19 * 365 * 86400  # ends as ten years will, counted from a later day
-    monkeypatch.setattr(database, "_LONGEST_TTL", years)
+    monkeypatch.setattr(times, "_LONGEST_TTL", years)
     table = f"{on_cassandra.prefix()}_chat"
     history = on_cassandra.memory(table, ttl=years)("s")
     history.add_messages([HumanMessage("one"), HumanMessage("two")])

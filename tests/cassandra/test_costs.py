@@ -12,8 +12,8 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from langgraph_nappai import StorageError
-from langgraph_nappai.backends.cassandra import statements
-from langgraph_nappai.backends.cassandra.hold import CassandraHold, row_life
+from langgraph_nappai.backends.cassandra import expiry, statements
+from langgraph_nappai.backends.cassandra.expiry import row_life
 from langgraph_nappai.backends.stored import thread as cache
 from tests.support.faults import leave_in_index, postpone_commits
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, texts, thread
@@ -183,8 +183,8 @@ def test_pruning_removes_rows_and_deleting_leaves_only_a_marker(worker, cassandr
 def test_a_live_thread_outlives_its_rows_and_an_expired_one_leaves(
     worker, cassandra, prefix, monkeypatch
 ):
-    saver, renewals, renew = worker(ttl=2), [], CassandraHold._renew_rows
-    monkeypatch.setattr(CassandraHold, "_renew_rows", lambda *a: renewals.append(a) or renew(*a))
+    saver, renewals, renew = worker(ttl=2), [], expiry.renew
+    monkeypatch.setattr(expiry, "renew", lambda *a: renewals.append(a) or renew(*a))
     graph, until = Shop().hand_built(saver), time.monotonic() + 9
     say(graph, "x" * 5000, thread(run_id="first"))
     say(graph, "lookup")

@@ -17,7 +17,8 @@ from langgraph_nappai.backends.cassandra.connection.database import (
     size_of,
 )
 from langgraph_nappai.backends.cassandra.connection.scans import FIRST_TOKEN, TableScan, in_ranges
-from langgraph_nappai.backends.cassandra.hold import CassandraHold, row_life
+from langgraph_nappai.backends.cassandra.expiry import row_life
+from langgraph_nappai.backends.cassandra.hold import CassandraHold
 from langgraph_nappai.backends.cassandra.index import SECOND, SETTLED
 from langgraph_nappai.backends.cassandra.statements import call_for, located
 from langgraph_nappai.backends.stored import rows as layout

@@ -18,6 +18,7 @@ from langgraph_nappai.backends.cassandra.connection.scans import (
     in_ranges,
 )
 from langgraph_nappai.backends.cassandra.connection.schema import LONGEST_NAME, Table, clean_name
+from langgraph_nappai.backends.cassandra.connection.times import ttl_seconds
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps
@@ -192,7 +193,7 @@ class CassandraChatMemory(ChatMemory):
         self._database = db.Database(
             connection, keyspace, cluster_kwargs, tables, _STATEMENTS, _read_only
         )
-        storage = CassandraChatBackend(self._database, name, db.ttl_seconds(ttl))
+        storage = CassandraChatBackend(self._database, name, ttl_seconds(ttl))
         super().__init__(storage, skip_unreadable, serde)
 
     def schema_cql(self) -> str:

@@ -11,6 +11,7 @@ from langgraph_nappai.backends.cassandra.backend import CassandraBackend
 from langgraph_nappai.backends.cassandra.connection import database as db
 from langgraph_nappai.backends.cassandra.connection.cluster_args import ClusterKwargs
 from langgraph_nappai.backends.cassandra.connection.schema import clean_prefix
+from langgraph_nappai.backends.cassandra.connection.times import ttl_seconds
 from langgraph_nappai.checkpoint.metadata import SECRET_NAMES
 from langgraph_nappai.checkpoint.turns import DEFAULT_TIMEOUT
 from langgraph_nappai.checkpointer import INDEXED_METADATA, Checkpointer
@@ -54,7 +55,7 @@ class CassandraCheckpointer(Checkpointer):
         )
         backend = CassandraBackend(
             self._database,
-            db.ttl_seconds(ttl, lifetimes=2),
+            ttl_seconds(ttl, lifetimes=2),
             inputs.names(indexed_metadata, "indexed_metadata"),
             keeps_last=not inputs.is_blank(keep_last),
         )

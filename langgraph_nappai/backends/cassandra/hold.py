@@ -15,8 +15,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from langgraph_nappai.backends.cassandra import index, statements
+from langgraph_nappai.backends.cassandra import expiry, index, statements
 from langgraph_nappai.backends.cassandra.connection.database import Call, size_of
+from langgraph_nappai.backends.cassandra.expiry import row_life
 from langgraph_nappai.backends.cassandra.index import SECOND
 from langgraph_nappai.backends.cassandra.listing import Lister, next_listing, scopes_of
 from langgraph_nappai.backends.cassandra.statements import call_for
@@ -36,7 +37,7 @@ from langgraph_nappai.backends.stored.rows import (
     Ledger,
     Put,
 )
-from langgraph_nappai.backends.stored.thread import StoredThread, sections_of
+from langgraph_nappai.backends.stored.thread import StoredThread
 from langgraph_nappai.checkpoint.backend import LAST_ID, LONG, Purpose, relabelled
 from langgraph_nappai.core import inputs
 from langgraph_nappai.core.errors import StorageError, ThreadDeletedError, UnreadableError
@@ -52,11 +53,6 @@ _AHEAD = 2 * SECOND  # of an earlier holder, whose ticks cannot get that far
 _TRUSTED = 0.5  # seconds after a check in which a commit does without another
 _LARGEST_ROW = 4 * 1024 * 1024
 _LONGEST_SECTION = 16_001
-
-
-def row_life(ttl: float) -> float:
-    """A new checkpoint rests on old chunks, so rows outlive `ttl`, and are renewed in time."""
-    return 2 * ttl + 3 if ttl else 0
 
 
 def _is_chunk(call: Call) -> bool:
@@ -238,7 +234,8 @@ class CassandraHold(StoredHold):
         if self._claimed.age > claims.LEASE - 1:
             yield from self._check()
         if renews := self._needs_renewal(commit.ledger):
-            commit = yield from self._renew_rows(commit)
+            runs = yield from expiry.renew(self._backend, self.thread, commit.ledger.ttl)
+            commit = commit._replace(new_runs=(commit.new_runs | runs) - commit.ended_runs)
         must_move = renews or self._stored.is_legacy or self._is_ending
         commit, beside = yield from self._enter(commit, must_move)
         life, at = row_life(commit.ledger.ttl), self.tick()
@@ -385,34 +382,4 @@ class CassandraHold(StoredHold):
         return max(self.tick(), self.thread.last_at)
 
     def _needs_renewal(self, ledger: Ledger) -> bool:
-        """Whether its oldest row could expire before the thread does, or later than it should."""
-        born, life = self.thread.rows.get(layout.BORN), row_life(ledger.ttl)
-        if born is None or not (born.life or life):
-            return False
-        left = (born.life or math.inf) - self._rows_seen.age
-        return not life or left > life or left < ledger.ttl + 2
-
-    def _renew_rows(self, commit: Commit) -> Steps[Commit]:
-        survey = yield from self.thread.detached().survey()
-        with self.thread.guard:
-            sections = {CHUNKS + branch.chain for branch in self.thread.shareable}
-        sections |= sections_of(survey)
-        life = row_life(commit.ledger.ttl)
-        yield from together((self._renew_section(section, life) for section in sections), 4)
-        return commit._replace(new_runs=(commit.new_runs | runs_of(survey)) - commit.ended_runs)
-
-    def _renew_section(self, section: str, life: float) -> Steps[None]:
-        cursor = None
-        while True:
-            rows, cursor = yield from self._backend.read_rows(
-                self._owner, section, LAST_ID, "", 64, cursor
-            )
-            # Only just above the old timestamp, so that a removal since then stands.
-            calls = (
-                call_for(self._owner, Put(section, r.id, r.part, r.note, r.body, life), r.at + 1)
-                for r in rows
-            )
-            for batch in in_batches(calls, size_of):
-                yield from self._database.write(batch)
-            if cursor is None:
-                return
+        return expiry.is_due(self.thread, ledger.ttl, self._rows_seen.age)

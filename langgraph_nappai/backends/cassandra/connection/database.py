@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
-from uuid import UUID
+from typing import Any, TypeAlias
 
 import cassandra
 import cassio.config
@@ -25,8 +24,12 @@ from cassandra.query import BatchStatement, BatchType, SimpleStatement
 from langgraph_nappai.backends.cassandra.connection import cluster_args, driver, schema
 from langgraph_nappai.backends.cassandra.connection.connect import connect, disconnect
 from langgraph_nappai.backends.cassandra.connection.credential import CassandraCredential
+from langgraph_nappai.backends.cassandra.connection.times import (
+    ServerClock,
+    expires_too_late,
+    with_ttl_capped,
+)
 from langgraph_nappai.core import inputs
-from langgraph_nappai.core.clock import now, ticks_at
 from langgraph_nappai.core.errors import StorageError
 from langgraph_nappai.core.steps import Steps, in_thread, outcome, promise, sleep
 
@@ -37,21 +40,9 @@ Call: TypeAlias = tuple[str, tuple[Any, ...]]  # a statement's template, and its
 Rows: TypeAlias = driver.Rows
 
 ALL = 2**31 - 1  # the LIMIT that limits nothing
-_LONGEST_TTL = 10 * 365 * 86400
-# Many servers refuse an expiry after 19 January 2038. An hour less allows for nodes' clocks.
-_LAST_EXPIRY = 2**31 - 3600
 _NOW = "SELECT now() FROM system.local"
-_LARGEST_DRIFT = 500_000  # microseconds
 _CLOSED = "the connection to Cassandra is closed"
 _SCHEMA_SPREADS = 15  # seconds for a table that was just made to reach every node
-
-
-def ttl_seconds(ttl: inputs.Duration | None, lifetimes: int = 1) -> int:
-    """Whole seconds, or 0 for never, for rows that live up to `lifetimes` times `ttl`."""
-    whole = math.ceil(inputs.seconds(ttl, "ttl") or 0)
-    if whole * lifetimes > _LONGEST_TTL:
-        raise ValueError(f"ttl must be {10 // lifetimes} years at most")
-    return whole
 
 
 def about_tombstones(message: str | BaseException) -> bool:
@@ -65,30 +56,13 @@ def size_of(call: Call) -> int:
     return sum(len(one) if type(one) is bytes or one.isascii() else 4 * len(one) for one in texts)
 
 
-class _ServerClock(NamedTuple):
-    """The server's time, in microseconds, when each of this machine's two clocks was at 0."""
-
-    by_monotonic: int
-    by_time_of_day: int
-
-    @staticmethod
-    def of(moment: UUID) -> _ServerClock:
-        server = (moment.time - ticks_at(0)) // 10
-        return _ServerClock(server - time.monotonic_ns() // 1000, server - now())
-
-    def read(self) -> int | None:
-        """None if the two disagree: the machine has slept, or its time of day was set."""
-        estimate = self.by_monotonic + time.monotonic_ns() // 1000
-        return estimate if abs(self.by_time_of_day + now() - estimate) < _LARGEST_DRIFT else None
-
-
 @dataclass
 class _Connected:
     """A session on which the tables exist and the statements are prepared."""
 
     shared: driver.SharedSession
     prepared: dict[str, Any]
-    clock: _ServerClock
+    clock: ServerClock
     opened_at: float
     missing: list[str]  # the tables that a read-only connection did not find
     in_flight: set[Future[driver.Page]] = field(default_factory=set)
@@ -166,7 +140,7 @@ class Database:
         connected = self._ready() or (yield from outcome(self._connect()))
         while (estimate := connected.clock.read()) is None:
             [(moment,)] = yield from self.query(_NOW)
-            connected.clock = _ServerClock.of(moment)
+            connected.clock = ServerClock.of(moment)
         return estimate
 
     def query(
@@ -242,7 +216,7 @@ class Database:
             except StorageError:
                 raise
             except Exception as error:
-                if _expires_too_late(error) and not capped:
+                if expires_too_late(error) and not capped:
                     logger.warning("this server stores no expiry after January 2038: rows end then")
                     self._caps_ttl = True
                 elif not any(connected.may_retry(cause, pause) for cause in driver.causes(error)):
@@ -257,7 +231,7 @@ class Database:
         bound = []
         for template, values in calls:
             prepared = connected.prepared[template]
-            bound.append(prepared.bind(_with_ttl_capped(prepared, values) if capped else values))
+            bound.append(prepared.bind(with_ttl_capped(prepared, values) if capped else values))
         if len(bound) == 1:
             return self._configure(bound[0])
         batch = self._configure(BatchStatement(BatchType.UNLOGGED))
@@ -350,7 +324,7 @@ class Database:
             if not any(name in cql for name in missing)
         }
         [(moment,)] = query(_NOW)
-        return _Connected(shared, prepared, _ServerClock.of(moment), time.monotonic(), missing)
+        return _Connected(shared, prepared, ServerClock.of(moment), time.monotonic(), missing)
 
     def _configure(self, statement: Any) -> Any:
         statement.consistency_level = self._consistency
@@ -389,19 +363,3 @@ def _resolve(connection: Connection, options: Mapping[str, Any]) -> tuple[Any, s
         raise ValueError(f"cluster_kwargs cannot set {unusable[0]} on a session that is open")
     keyspace = None if connection else cassio.config.resolve_keyspace()
     return session, keyspace or (session.keyspace and f'"{session.keyspace}"')
-
-
-def _expires_too_late(error: Exception) -> bool:
-    return isinstance(
-        error, cassandra.InvalidRequest
-    ) and "maximum supported expiration date" in str(error)
-
-
-def _with_ttl_capped(prepared: Any, values: Sequence[Any]) -> list[Any]:
-    longest = _LAST_EXPIRY - int(time.time())
-    return [
-        longest
-        if column.name == "[ttl]" and isinstance(value, int) and value > longest > 0
-        else value
-        for column, value in zip(prepared.column_metadata, values, strict=True)
-    ]
