@@ -25,7 +25,7 @@ def test_a_warm_turn_costs_the_same_at_turn_1000_as_at_turn_10(on_cassandra):
             costs[turn] = [(r.is_read, r.received if r.is_read else r.sent) for r in requests]
     (is_read, received), *writes = costs[1000]
     assert (is_read, received) == (True, 48)
-    assert [(is_read, 500 < sent < 900) for is_read, sent in writes] == [(False, True)] * 2
+    assert [(is_read, 1000 < sent < 1800) for is_read, sent in writes] == [(False, True)]
     assert costs[10] == costs[1000]
     assert len(memory("t").messages) == 2000
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 import time
 
 import pytest
@@ -63,8 +64,8 @@ def test_state_and_transcript_have_each_acknowledged_turn_once(
     on_sqlite, monkeypatch, name, durability, seed
 ):
     faults.shorten_holds(monkeypatch, 2)
-    faults.postpone_retries(monkeypatch)  # the idle workers flush in its place
-    rng, events, busy = random.Random(seed), [], set()
+    faults.postpone_retries(monkeypatch)  # the idle workers retry in its place
+    rng, events = random.Random(seed), []
     network, workers = Network(rng), []
     for _ in range(3):
         memory = on_sqlite.memory("chat.db")
@@ -72,23 +73,22 @@ def test_state_and_transcript_have_each_acknowledged_turn_once(
         for target in (memory, workers[-1]):
             on_sqlite.enter_context(faults.intercepting(target, network.carry))
 
+    busy = {worker: threading.Lock() for worker in workers}
+
     def meanwhile():
         other = rng.choice(workers)
-        if other not in busy and rng.random() < 0.4:
-            busy.add(other)
+        if rng.random() < 0.4 and busy[other].acquire(blocking=False):
             with contextlib.suppress(StorageError):
-                other.flush() if rng.random() < 0.6 else other.get_tuple(thread(name))
-            busy.remove(other)
+                faults.retry_now(other) if rng.random() < 0.6 else other.get_tuple(thread(name))
+            busy[other].release()
 
     network.meanwhile = meanwhile
     for turn in range(20):
         network.is_faulty = turn < 18
         saver, began = rng.choice(workers), time.monotonic()
-        busy.add(saver)
-        with contextlib.suppress(StorageError):
+        with busy[saver], contextlib.suppress(StorageError):
             ids = take_turn(saver, name, f"turn-{turn}", durability)
             events.append(Event("", "turn", name, began, time.monotonic(), ids, None))
-        busy.remove(saver)
     network.land(1)
     for saver in workers:
         saver.flush()

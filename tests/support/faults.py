@@ -32,6 +32,11 @@ def postpone_retries(monkeypatch):
     monkeypatch.setattr(backlog, "FIRST_PAUSE", 600)
 
 
+def retry_now(saver):
+    """What the timer of those retries does."""
+    run(saver.threads.mirror.flush(gives_way=True))
+
+
 def drop_at_once(monkeypatch, count):
     """`keep_last` frees its checkpoints as soon as so many are hidden."""
     monkeypatch.setattr(hold.StoredHold, "drops_at_once", count)
