@@ -19,6 +19,7 @@ from langgraph_nappai import (
 )
 from tests.support.graphs import CHANNELS, echo_graph, put, said, say, story, texts, thread
 from tests.support.shapes import text
+from tests.support.tables import clock_off_by
 
 
 def keyed(letter):
@@ -241,3 +242,15 @@ def test_a_copied_transcript_pages_through_its_current_branch(memory):
     assert texts(page) == ["one", "re: one", "edited", "re: edited"]
     assert texts(memory("t").page(before=page[2].id)) == ["one", "re: one"]
     assert len(memory("t").messages) == 6
+
+
+def test_a_copied_thread_is_as_old_as_it_was(make_saver):
+    source, target = InMemoryCheckpointer(), make_saver()
+    with clock_off_by(-7200):
+        say(echo_graph(source), "ask", thread(user_id="u1"))
+    for _ in range(2):
+        assert copy_threads(source, target).copied == ["t"]
+        for options in ({}, {"status": "interrupted"}, {"filter": {"user_id": "u1"}}):
+            found = target.list_threads(older_than=3600, limit=5, **options)
+            assert [one.thread_id for one in found] == ["t"]
+        target.prune(["t"], strategy="delete")

@@ -40,6 +40,7 @@ from langgraph_nappai.backends.stored.rows import (
 from langgraph_nappai.backends.stored.thread import StoredThread
 from langgraph_nappai.checkpoint.backend import LAST_ID, LONG, Purpose, relabelled
 from langgraph_nappai.core import inputs
+from langgraph_nappai.core.clock import now
 from langgraph_nappai.core.errors import StorageError, ThreadDeletedError, UnreadableError
 from langgraph_nappai.core.steps import Steps, sleep, together
 from langgraph_nappai.format.layout import MARKER_LIFE, in_batches
@@ -276,7 +277,10 @@ class CassandraHold(StoredHold):
         old_runs: set[str] = set()
         with suppress(UnreadableError):
             old_runs = runs_of((yield from thread.detached().survey()))
-        before, at = self.tick(), self.tick()
+        before = self.tick()
+        if commit.has_rows:  # a copy may move back in the index, which ranks writes by the second
+            self._clock += SECOND
+        at = self.tick()
         commit, _ = yield from self._enter(commit, must_move=True)
         if commit.is_empty:
             switch: list[Change] = [state_row(commit.header, commit.ledger, MARKER_LIFE)]
@@ -288,7 +292,9 @@ class CassandraHold(StoredHold):
             yield from self._check()
         if commit.epoch:  # a write of the run that it has evicted may still be on its way
             self._clock += _AHEAD
-        if commit.is_empty:
+        # Unless a row shows that the clock is ahead, the removals bury the next holder's rows.
+        must_show_clock = not commit.epoch and layout.BORN in thread.rows and self._clock > now()
+        if commit.is_empty and not must_show_clock:
             before, switch = self.tick(), []
         removals = self._clearing(before, switch)
         if commit.epoch:

@@ -43,7 +43,9 @@ def next_listing(commit: Commit, scopes: list[str], must_move: bool) -> Listing 
         keeps_kept = (KEPT in kinds) == (KEPT in old.kinds)
         if not is_relabelled and keeps_kept and (is_under_way or not has_moved):
             return old
-    return Listing(max(header.stamp or now(), old.stamp + 1 if old else 0), scopes, kinds)
+    is_copy = commit.clears and commit.has_rows  # which keeps its age
+    least = old.stamp + 1 if old and not is_copy else 0
+    return Listing(max(header.stamp or now(), least), scopes, kinds)
 
 
 class Lister:
