@@ -192,8 +192,10 @@ class Turns:
             is_shared = turn.parent is not None or len(turn.users) > 1
             must_confirm = turn.is_open and turn.is_taken and is_shared
             turn.is_open = turn.is_long = False
-        leaving = self._leave(turn, turn)
-        yield from followed_by(turn.hold.confirm, leaving) if must_confirm else leaving
+        if must_confirm:
+            yield from followed_by(turn.hold.confirm, self._leave(turn, turn))
+        else:
+            yield from self._leave(turn, turn)
 
     def give_up_after(self, turn: Turn, error: BaseException) -> Steps[None]:
         """End a turn without hiding `error`. A caller that was cancelled cannot wait for that."""
